@@ -7,6 +7,7 @@ within that, so the parts always add up to it, whatever order the two arrive in.
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
@@ -67,11 +68,8 @@ def divide(measured: Mapping[Measure, Any], least: Callable[[Any, Any], Any] = m
 
     def take(whole: Any, *measures: Measure) -> list[Any]:
         """Each measure's part of the whole, and what is left."""
-        wanted, edges = 0, [0]
-        for each in measures:
-            wanted = wanted + measured[each]
-            edges.append(least(wanted, whole))
-        return [later - earlier for earlier, later in zip(edges, [*edges[1:], whole], strict=True)]
+        edges = [least(wanted, whole) for wanted in accumulate(measured[each] for each in measures)]
+        return [edges[0], *(later - earlier for earlier, later in pairwise([*edges, whole]))]
 
     waiting, slowdown, redone, useful = take(measured["busy"], "waiting", "slowdown", "redone")
     hardware, hang, start_up, idle = take(measured["idle"] + waiting, "hardware", "hang", "start_up")

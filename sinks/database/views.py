@@ -6,9 +6,12 @@ New columns go last: Postgres then keeps the grants, and whatever users have bui
 
 from typing import NamedTuple
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Table
 
 from schemas.clock import HOUR_MS
+from schemas.goodput import CAUSES, PARTS
+from sinks.database import tables
+from sinks.database.tables.goodput import part_columns
 
 
 class View(NamedTuple):
@@ -240,6 +243,32 @@ def _ledger(sql: _Postgres, table: str, period: str, kind: str, names: str) -> V
     return View(columns, f"{table} l")
 
 
+def _goodput(sql: _Postgres, table: Table, period: str, kind: str, more_names: str = "") -> View:
+    parts_ms = {
+        part: f"({column.compile(compile_kwargs={'literal_binds': True})})"
+        for part, column in part_columns(table).items()
+    }
+    lost_ms, rate = " + ".join(parts_ms[cause] for cause in CAUSES), sql.typed("numeric", "usd_per_hour")
+
+    def hours(gpu_ms: str, times: str = "1") -> tuple[str, str]:
+        return "numeric", f"{sql.typed('numeric', f'({gpu_ms})')} * {times} / {HOUR_MS}"
+
+    names = f"cluster {more_names} namespace workload team user_name cost_centre project pool capacity model"
+    columns = {
+        **_plain(table.name, kind, period),
+        **_plain(table.name, "text", names),
+        "held_gpu_hours": hours("busy_ms + idle_ms + unmeasured_ms"),
+        "lost_gpu_hours": hours(lost_ms),
+        **{f"{part}_gpu_hours": hours(parts_ms[part]) for part in PARTS},
+        "lost_usd": hours(lost_ms, rate),
+        **{f"{cause}_usd": hours(parts_ms[cause], rate) for cause in CAUSES},
+        "usd_per_hour": ("numeric", "usd_per_hour"),
+        "priced": ("boolean", "priced"),
+        "currency": ("text", "currency"),
+    }
+    return View(columns, table.name)
+
+
 def _closed_months(sql: _Postgres) -> View:
     cost = f"SUM({sql.typed('numeric', 'l.gpu_ms')} * {sql.typed('numeric', 'l.usd_per_hour')}) / {HOUR_MS}"
     others = f"""(
@@ -400,6 +429,8 @@ def _views(sql: _Postgres) -> dict[str, View]:
             sql, "ledger_months", "month", "date", owners.replace("workload", "")
         ),
         "report_settled": _ledger(sql, "settled_lines", "month", "text", owners),
+        "report_goodput": _goodput(sql, tables.goodput_hours, "hour", "timestamptz", "run"),
+        "report_goodput_days": _goodput(sql, tables.goodput_days, "day", "date"),
         "report_closed_months": _closed_months(sql),
         "report_adjustments": _adjustments(sql),
         "report_silences": _silences(),

@@ -1,45 +1,50 @@
 """Reads goodput, and what was lost by cause, for any period and grouping."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import UTC, timedelta, tzinfo
 from itertools import chain
-from typing import Any, Literal, get_args
+from typing import Literal
 
 from msgspec.structs import asdict
-from sqlalchemy import case, func, select
+from sqlalchemy import ColumnElement, Connection, Table, and_, func, select
 
-from schemas.goodput import (
-    MEASURES,
-    PARTS,
-    GoodputLine,
-    GoodputReport,
-    PricedTime,
-    add_up_goodput,
-    divide,
-)
+from schemas.clock import DAY_MS, to_datetime
+from schemas.goodput import PARTS, GoodputLine, GoodputReport, PricedTime, add_up_goodput
 from schemas.ledger import Rate
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.queries import Scope
+from sinks.database.tables.goodput import part_columns
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import span_ms, within
+from sinks.ledger.charges import span_ms, starting_within
 
-Grouping = Literal["day", "run", "workload", "team", "cluster"]
-GROUPINGS: tuple[Grouping, ...] = get_args(Grouping)
-# A name is unique only within what comes before it.
-_NAMES: dict[Grouping, tuple[str, ...]] = {
-    "day": ("day",),
+Grouping = Literal[
+    "day",
+    "run",
+    "workload",
+    "team",
+    "cluster",
+    "project",
+    "pool",
+    "namespace",
+    "user",
+    "cost-centre",
+    "model",
+    "capacity",
+]
+# The keys of a line's group, where those aren't just the grouping. A name is unique only within the others.
+_KEYS: dict[Grouping, tuple[str, ...]] = {
     "run": ("cluster", "namespace", "workload", "run"),
     "workload": ("cluster", "namespace", "workload"),
-    "team": ("team",),
-    "cluster": ("cluster",),
+    "pool": ("cluster", "pool"),
+    "cost-centre": ("cost_centre",),
 }
-_row = tables.run_hours.c
-# Each of `PARTS` in milliseconds, for one row.
-PART_COLUMNS: dict[str, Any] = divide(
-    {name: _row[f"{name}_ms"] for name in MEASURES}, lambda one, other: case((one < other, one), else_=other)
-)
+Groups = dict[tuple[str, ...], list[PricedTime]]
+
+
+def keys_of(by: Sequence[Grouping]) -> list[str]:
+    return list(dict.fromkeys(key for each in by for key in _KEYS.get(each, (each,))))
 
 
 def find_goodput(
@@ -57,40 +62,67 @@ def find_goodput(
     `only` keeps the rows with these values, such as {"run": ...}. For `projects`, None is all of them.
     Money is in `currency`, unless nothing was booked in that.
     """
-    names = list(dict.fromkeys(name for each in by for name in _NAMES[each]))
-    plain = [name for name in names if name != "day"]
-    columns = [_row[name] for name in (*plain, *("hour", "minute") * ("day" in names))]
-    columns += [_row.usd_per_hour, _row.priced, _row.currency]
-    query = select(*(func.sum(PART_COLUMNS[part]) for part in PARTS), *columns).group_by(*columns)
-    query = query.where(*(_row[name] == value for name, value in (only or {}).items()))
-    groups: dict[tuple[str, ...], list[PricedTime]] = defaultdict(list)
+    keys, only = keys_of(by), {**(only or {}), **({"cluster": scope.cluster} if scope.cluster else {})}
     with database.transaction(write=False) as connection:
         span = span_ms(Calendar(connection, zone), scope)
+        return report_of(read_groups(connection, span, keys, only, projects, zone), keys, currency)
+
+
+def read_groups(
+    connection: Connection,
+    span: tuple[int, int],
+    keys: Sequence[str],
+    only: Mapping[str, str],
+    projects: Collection[str] | None = None,
+    zone: tzinfo = UTC,
+) -> Groups:
+    groups: Groups = defaultdict(list)
+    plain = [key for key in keys if key != "day"]
+    needs_hours = "run" in (*keys, *only) or ("day" in keys and str(zone) != "UTC")
+    for table, is_within in _cover(span, needs_hours):
+        row, parts, is_hourly = table.c, part_columns(table), table is tables.goodput_hours
+        period = (("hour", "minute") if is_hourly else ("day",)) * ("day" in keys)
+        names = (*("user_name" if key == "user" else key for key in plain), *period)
+        columns = [*(row[name] for name in names), row.usd_per_hour, row.priced, row.currency]
+        query = select(*(func.sum(parts[part]) for part in PARTS), *columns).group_by(*columns)
+        query = query.where(is_within, *(row[name] == value for name, value in only.items()))
         for found in connection.execute(
-            query.where(*within(tables.run_hours, scope.cluster, projects, span))
+            query if projects is None else query.where(row.project.in_(projects))
         ):
-            if any(parts_ms := found[: len(PARTS)]):
-                group = dict(zip(plain, found[len(PARTS) :], strict=False))
-                if "day" in names:
-                    group["day"] = (
-                        f"{(found.hour + timedelta(minutes=found.minute)).astimezone(zone):%Y-%m-%d}"
-                    )
-                gpu_ms = dict(zip(PARTS, map(int, parts_ms), strict=True))
-                time = PricedTime(Rate(found.usd_per_hour, found.priced), found.currency, gpu_ms)
-                groups[tuple(group[name] for name in names)].append(time)
-    return report_of(groups, names, currency)
+            if not any(parts_ms := found[: len(PARTS)]):
+                continue
+            group = dict(zip(plain, found[len(PARTS) :], strict=False))
+            if period:
+                at = (
+                    (found.hour + timedelta(minutes=found.minute)).astimezone(zone)
+                    if is_hourly
+                    else found.day
+                )
+                group["day"] = f"{at:%Y-%m-%d}"
+            gpu_ms = dict(zip(PARTS, map(int, parts_ms), strict=True))
+            time = PricedTime(Rate(found.usd_per_hour, found.priced), found.currency, gpu_ms)
+            groups[tuple(group[key] for key in keys)].append(time)
+    return groups
 
 
-def report_of(
-    groups: Mapping[tuple[str, ...], Sequence[PricedTime]], names: Sequence[str], currency: str
-) -> GoodputReport:
+def _cover(span: tuple[int, int], needs_hours: bool) -> Iterator[tuple[Table, ColumnElement[bool]]]:
+    """Whole days, and the hours at either end."""
+    (start_ms, end_ms), hours, day = span, tables.goodput_hours, tables.goodput_days.c.day
+    first_ms, last_ms, edges = start_ms + -start_ms % DAY_MS, end_ms - end_ms % DAY_MS, [span]
+    if first_ms < last_ms and not needs_hours:
+        yield day.table, and_(day >= to_datetime(first_ms).date(), day < to_datetime(last_ms).date())
+        edges = [(start_ms, first_ms), (last_ms, end_ms)]
+    yield from ((hours, starting_within(hours, *edge)) for edge in edges if edge[0] < edge[1])
+
+
+def report_of(groups: Groups, keys: Sequence[str], currency: str) -> GoodputReport:
     everything = list(chain.from_iterable(groups.values()))
     codes = {each.currency for each in everything}
     currency = currency if currency in codes else min(codes, default=currency)
     lines = [
-        GoodputLine(group=dict(zip(names, group, strict=True)), **asdict(add_up_goodput(own, currency)))
+        GoodputLine(group=dict(zip(keys, group, strict=True)), **asdict(add_up_goodput(own, currency)))
         for group, own in sorted(groups.items())
-        if names
+        if keys
     ]
     lines.sort(key=lambda line: (line.group.get("day", ""), -line.lost_usd, -line.lost_gpu_hours))
     return GoodputReport(lines=lines, **asdict(add_up_goodput(everything, currency)))

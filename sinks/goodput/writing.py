@@ -1,48 +1,28 @@
-"""Sums runs' time into hours, with the owners and rates that the ledger gives the same time."""
+"""Adds runs' time to its hours and days, and each loss only once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
+from functools import cache
 from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection, select
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime
 from schemas.goodput import MEASURES, Measure, RunTime, WindowLosses
-from schemas.ledger import Account, LedgerDelta
+from schemas.ledger import Account, Rate
 from schemas.store import Output
 from schemas.text import digest
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.goodput.hours import RunHours, price_by_hour
 from sinks.ledger.entries import Pricer
 from sinks.ledger.prices import Prices
 
-_AMOUNTS = {name: f"{name}_ms" for name in MEASURES}
-
-
-class RunHour(NamedTuple):
-    """An hour, or the part of one that has one rate and lies in one billing day."""
-
-    start_ms: int
-    minutes: int
-    account: Account
-    run: str
-
-
-def sum_by_hour(pricer: Pricer, times: Iterable[RunTime]) -> dict[RunHour, Counter[Measure]]:
-    hours: dict[RunHour, Counter[Measure]] = defaultdict(Counter)
-    for start_ms, minutes, account, run, measure, gpu_ms in times:
-        hour_ms = start_ms - start_ms % HOUR_MS
-        if len(pricer.parts(hour_ms)) == 1:
-            hours[RunHour(hour_ms, 60, account, run)][measure] += gpu_ms
-            continue
-        minute = (start_ms - hour_ms) // MINUTE_MS
-        delta = LedgerDelta(hour_ms, account, "busy", gpu_ms, minute=minute, minutes=minutes)
-        for first, end, part in pricer.divide(delta):
-            hours[RunHour(hour_ms + first * MINUTE_MS, end - first, account, run)][measure] += part.gpu_ms
-    return hours
+AMOUNT_COLUMNS = {name: f"{name}_ms" for name in MEASURES}
 
 
 def write_goodput(
@@ -71,30 +51,38 @@ def _new_losses(
 def write_run_times(
     database: Database, connection: Connection, prices: Prices, cluster: str, times: Iterable[RunTime]
 ) -> None:
-    pricer = Pricer(prices, cluster)
-    # One order for all writers, so that a worker and a repricing can't lock each other out.
-    rows = sorted(_rows(pricer, cluster, sum_by_hour(pricer, times)), key=itemgetter("hour", "key"))
-    database.upsert(connection, tables.run_hours, rows, _merge)
+    add_hours(database, connection, cluster, price_by_hour(Pricer(prices, cluster), times))
 
 
-def _rows(pricer: Pricer, cluster: str, hours: dict[RunHour, Counter[Measure]]) -> Iterator[dict[str, Any]]:
-    stored_at = wall_clock()
-    for (start_ms, minutes, account, run), measured in hours.items():
-        entry, minute = pricer.entry(start_ms, minutes, account, "busy"), start_ms % HOUR_MS // MINUTE_MS
-        yield {
-            "hour": to_datetime(start_ms - start_ms % HOUR_MS),
-            "cluster": cluster,
-            "key": digest(*account, run, minute),
-            "minute": minute,
-            "minutes": minutes,
-            "run": run,
-            **entry.account._asdict(),
-            **entry.rate._asdict(),
-            "currency": entry.currency,
-            **{column: measured[name] for name, column in _AMOUNTS.items()},
-            "stored_at": stored_at,
-        }
+def add_hours(database: Database, connection: Connection, cluster: str, hours: RunHours) -> None:
+    stored_at, moment = wall_clock(), cache(to_datetime)
+
+    @cache
+    def shared(account: Account, rate: Rate, currency: str) -> dict[str, Any]:
+        key = digest(*account, str(rate.usd_per_hour.normalize()), rate.priced, currency)
+        named = {"cluster": cluster, "key": key, "currency": currency, "stored_at": stored_at}
+        return named | account._asdict() | rate._asdict()
+
+    by_hour = []
+    days: dict[tuple[date, Account, Rate, str], Counter[Measure]] = defaultdict(Counter)
+    for (start_ms, minutes, run, account, rate, currency), measured in hours.items():
+        row, hour = shared(account, rate, currency), moment(start_ms - start_ms % HOUR_MS)
+        minute = start_ms % HOUR_MS // MINUTE_MS
+        own = {"hour": hour, "minute": minute, "minutes": minutes, "run": run}
+        by_hour.append(row | own | {"key": digest(row["key"], run, minute, minutes)} | _amounts(measured))
+        days[hour.date(), account, rate, currency].update(measured)
+    by_day = [shared(*key[1:]) | {"day": key[0]} | _amounts(measured) for key, measured in days.items()]
+    for table, period, rows in (
+        (tables.goodput_hours, "hour", by_hour),
+        (tables.goodput_days, "day", by_day),
+    ):
+        # One order for all writers, so that a worker and a repricing can't lock each other out.
+        database.upsert(connection, table, sorted(rows, key=itemgetter(period, "key")), _merge)
+
+
+def _amounts(measured: Mapping[Measure, int]) -> dict[str, int]:
+    return {column: measured.get(name, 0) for name, column in AMOUNT_COLUMNS.items()}
 
 
 def _merge(old: Any, new: Any) -> Any:
-    return old + new if old.name in _AMOUNTS.values() else old
+    return old + new if old.name in AMOUNT_COLUMNS.values() else old

@@ -13,6 +13,7 @@ from schemas.ledger import Account, Amounts, LedgerDelta, Rate, round_usd
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import REPRICING_LOCK, Database
+from sinks.goodput.repricing import reprice_goodput
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import is_pruned, starting_within, within
 from sinks.ledger.entries import Entries, Entry, Pricer, add_to
@@ -68,6 +69,9 @@ class Repricing:
                         self._worth[key] = before[0] + gpu_ms, before[1] + amount
                     if entries and not self._dry_run:
                         post(database, connection, calendar, name, entries, self._why)
+                        reprice_goodput(
+                            database, connection, self._prices, calendar, name, step, self.pruned_months
+                        )
         id, kind, by, reason = self._why
         return [
             Movement(id, *key, kind, round(gpu_ms / HOUR_MS, 6), round_usd(amount), wall_clock(), by, reason)

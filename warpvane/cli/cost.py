@@ -15,6 +15,7 @@ from schemas.ledger import to_cents
 from schemas.text import counted, listed
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, workers_own_settings
+from sinks.goodput.reading import read_groups, report_of
 from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import span_ms
@@ -189,11 +190,16 @@ def report(
             to_datetime(at_ms) if 0 < asked < MAX_TIME_MS else None
             for asked, at_ms in zip(asked_ms, period.span_ms, strict=True)
         ]
-        policy = period.policy
+        policy, is_json = period.policy, as_json or form is Format.JSON
+        times = (
+            {}
+            if is_json
+            else read_groups(connection, asked_ms, keys, {"cluster": cluster} if cluster else {})
+        )
         codes = [each.total.cost.currency for each in found]
         later = {code: to_cents(period.adjusted_later((month or "").strip(), code)) for code in codes}
     chosen, others = choose(found, filters.currency, prices.currency)
-    if as_json or form is Format.JSON:
+    if is_json:
         if others and not currency:
             booked = listed(sorted(codes))
             raise UserError(
@@ -215,8 +221,11 @@ def report(
     period_words = printing.describe_period(bounds, calendar.zone)
     for number, each in enumerate([chosen] if currency or not found else found):
         console.line(bool(number))
-        printing.print_statement(console, each, title, top, period_words, policy, bool(others))
-        if amount := later.get(code := each.total.cost.currency):
+        code = each.total.cost.currency
+        own = {group: [time for time in some if time.currency == code] for group, some in times.items()}
+        goodput = report_of(own, keys, code)
+        printing.print_statement(console, each, title, top, period_words, policy, bool(others), goodput)
+        if amount := later.get(code):
             console.print(
                 f"This month was adjusted by {money(amount, code)} after it was closed. "
                 "A later month's statement has the adjustment."

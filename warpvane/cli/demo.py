@@ -14,7 +14,7 @@ import typer
 from msgspec.structs import replace
 from rich.console import Console
 
-from schemas.clock import HOUR_MS
+from schemas.clock import HOUR_MS, MAX_TIME_MS
 from schemas.errors import UserError
 from schemas.store import FencedError
 from schemas.text import counted
@@ -24,6 +24,7 @@ from sinks.alerts.routes import Routes
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, cluster_names
 from sinks.database.store import SqlStore
+from sinks.goodput.reading import read_groups, report_of
 from sinks.ledger.charges import find_charges
 from sinks.ledger.prices import Prices
 from sinks.settings import NotifySettings
@@ -177,7 +178,12 @@ def _play_once(settings: Settings, console: Console, output: Path, seed: int, se
         play = partial(_play, runner, prices, console, seconds, fleet)
         sending = asyncio.run(_play_and_send(play, database, routes))
         columns = ("namespace", "workload")
-        print_cost(console, *cost_lines(find_charges(database, Scope(), columns), columns), "Workload")
+        cost = cost_lines(find_charges(database, Scope(), columns), columns)
+        with database.transaction(write=False) as connection:
+            goodput = report_of(
+                read_groups(connection, (0, MAX_TIME_MS), columns, {}), columns, prices.currency
+            )
+        print_cost(console, *cost, "Workload", goodput=(goodput, goodput.lines))
     for line in sending:
         console.print(line)
     console.print(

@@ -25,6 +25,7 @@ from stream_jobs.runner import MemoryRun
 from warpvane.finance.cost.statement import CostLine, cost_lines
 from warpvane.links import with_links
 from warpvane.reports.gaps import Gap, GapFinder
+from warpvane.reports.goodput import GoodputDetails, goodput_details
 from warpvane.settings.all import Settings
 
 _LAST_METRICS = ("utilization_pct", "memory_used_mib", "temperature_c", "power_w", "sm_clock_mhz")
@@ -70,6 +71,9 @@ class Analysis(Struct):
     docs: dict[str, str]
     gaps: list[Gap]
     prices: list[PriceUsed]
+    # From 0 to 1. None where no GPU was both held and measured.
+    goodput: float | None
+    goodput_details: GoodputDetails
 
     @property
     def vendors(self) -> list[Vendor]:
@@ -100,6 +104,7 @@ def analyze(
         own.append(Charge(entry.state, gpu_ms, entry.rate, energy_mj, used_us, currency=entry.currency))
     total, lines = cost_lines(charges, ("namespace", "workload"), prices.currency)
     incidents = [prices.apply(incident) for incident in run.incidents()]
+    details = goodput_details(run.run_times(), prices, cluster)
     analysis = Analysis(
         samples=recording.samples,
         skipped_lines=recording.skipped_lines,
@@ -117,6 +122,8 @@ def analyze(
         docs={each.kind: docs_url(with_links(settings).detectors_url, each.kind) for each in incidents},
         gaps=gap_finder.gaps(),
         prices=_prices_used(entries, prices, cluster),
+        goodput=details.goodput,
+        goodput_details=details,
     )
     return analysis, run.pipeline.dropped
 

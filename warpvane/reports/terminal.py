@@ -254,7 +254,10 @@ def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int
             print_link(console, analysis.docs[kind])
         console.print()
     if analysis.cost.gpu_hours:
-        print_cost(console, analysis.cost, analysis.cost_by_workload, "Workload", _SHOWN_WORKLOADS)
+        goodput = analysis.goodput_details, analysis.goodput_details.by_workload
+        print_cost(
+            console, analysis.cost, analysis.cost_by_workload, "Workload", _SHOWN_WORKLOADS, goodput=goodput
+        )
         models = {gpu.model or "" for gpu in analysis.gpus}
         if analysis.cost.unpriced_gpu_hours and models <= {"", UNNAMED_AMD_MODEL}:
             example = "MI300X" if any(models) else "H100"

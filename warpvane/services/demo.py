@@ -18,7 +18,7 @@ from stream_jobs.runner import ClusterRunner
 from warpvane.settings.all import Settings
 from warpvane.simulator.collector import records
 from warpvane.simulator.demo_fleet.build import build_world
-from warpvane.simulator.demo_fleet.past import past_baselines, past_ledger, past_pools
+from warpvane.simulator.demo_fleet.past import past_baselines, past_ledger, past_pools, past_run_times
 from warpvane.simulator.demo_fleet.plan import DEMO_CLUSTERS, HISTORY_MINUTES, DemoCluster
 
 # A commit costs as much as some minutes of samples do.
@@ -41,7 +41,9 @@ def _now_ms() -> int:
 
 def _write_past(store: SqlStore, site: DemoCluster, seed: int, until_ms: int) -> None:
     ledger = list(past_ledger(site, seed, until_ms))
-    output = Output(ledger=ledger, pool_changes=list(past_pools(site, until_ms)))
+    output = Output(
+        ledger=ledger, run_times=list(past_run_times(ledger)), pool_changes=list(past_pools(site, until_ms))
+    )
     learned = Checkpoint(0, b"", list(past_baselines(site, ledger, until_ms)))
     store.commit(Commit(site.cluster, store.claim(site.cluster).epoch, 0, 0, None, output, [], learned))
 

@@ -120,7 +120,7 @@ class Gpus:
         """Whether each is asked for real work, and not to rest, spin or copy a checkpoint out."""
         asked = Activity(*self.activity)
         spins = (asked.sm_pct == WAITING.sm_pct) & (asked.dram_pct == WAITING.dram_pct)
-        return np.logical_and((asked.tensor_pct > 0) | (asked.utilization_pct > 10), ~np.asarray(spins))
+        return np.where(spins, False, (asked.tensor_pct > 0) | (asked.utilization_pct > 10))
 
     def clock_kept(self, slots: Slots) -> Column:
         """The share of the clock that they would have at their present work, with the default power limit."""
@@ -129,7 +129,8 @@ class Gpus:
         healthy_mhz = self["max_sm_clock_mhz"][slots] * (allowed_w / wanted_w).clip(max=1) ** (
             1 / _POWER_EXPONENT
         )
-        return np.minimum(self["sm_clock_mhz"][slots] / healthy_mhz, 1)
+        kept: Column = np.minimum(self["sm_clock_mhz"][slots] / healthy_mhz, 1)
+        return kept
 
     def power_at(self, slots: Slots, load: float, clock: Column) -> Column:
         return self._loaded_w[slots] + self._wanted_w(slots, load) * clock**_POWER_EXPONENT

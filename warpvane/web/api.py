@@ -22,6 +22,7 @@ from warpvane.control.actions.service import Actions
 from warpvane.settings.all import Settings
 from warpvane.web.access import Access, Identity
 from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.goodput import GoodputCache
 from warpvane.web.views.plans import Plans
 from warpvane.web.views.view_cache import ViewCache
 
@@ -46,6 +47,7 @@ class Services:
     access: Access
     view_cache: ViewCache
     plans: Plans
+    goodput: GoodputCache
     simulated: bool
     actions: Actions
 

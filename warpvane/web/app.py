@@ -29,6 +29,7 @@ from warpvane.web.routes import (
     actions,
     cost,
     fleet,
+    goodput,
     gpus,
     incidents,
     lessons,
@@ -39,15 +40,19 @@ from warpvane.web.routes import (
 )
 from warpvane.web.sign_in_link import SignInLink
 from warpvane.web.views.fleet import NotFoundError
+from warpvane.web.views.goodput import GoodputCache
 from warpvane.web.views.plans import Plans
 from warpvane.web.views.view_cache import ViewCache
 
 STATIC = Path(__file__).with_name("static")
 _ROUTES = [
-    each.routes for each in (session, fleet, workloads, runs, nodes, gpus, incidents, lessons, cost, actions)
+    each.routes
+    for each in (session, fleet, workloads, runs, nodes, gpus, incidents, lessons, cost, goodput, actions)
 ]
 # The browser's router draws each of these, so they all get index.html.
-_PAGES = "/ /pool /incidents /incidents/{id} /nodes /node /gpus /gpu /workload /cost /capacity /audit"
+_PAGES = (
+    "/ /pool /incidents /incidents/{id} /nodes /node /gpus /gpu /workload /cost /goodput /capacity /audit"
+)
 # An upgrade must show at once, and asking whether a file has changed costs little.
 _REVALIDATE = {"cache-control": "no-cache"}
 
@@ -65,7 +70,7 @@ def open_services(
     projects = sorted({rule.project for rule in settings.billing.pools if rule.project})
     warn_of_unknown_projects(settings.web, projects)
     prices, access = settings.price_list(), Access(settings.web, link, projects)
-    kept = ViewCache(database, prices), Plans(database, prices)
+    kept = ViewCache(database, prices), Plans(database, prices), GoodputCache()
     return Services(database, settings, prices, access, *kept, simulated, Actions(database, settings))
 
 
@@ -118,7 +123,7 @@ def create_app(services: Services) -> FastAPI:
         return alive()
 
     def scrape(view: WholeView) -> Response:
-        return Response(metrics.render(view), media_type=metrics.CONTENT_TYPE)
+        return Response(metrics.render(view, services.goodput), media_type=metrics.CONTENT_TYPE)
 
     plain: dict[str, Callable[..., Response]] = {
         **dict.fromkeys(_PAGES.split(), page),

@@ -9,11 +9,14 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from schemas.clock import to_ms
+from schemas.goodput import GoodputLine
 from schemas.nodes import NODE_STATES
 from warpvane.web.views.cluster_view import ClusterView
 from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.goodput import GoodputCache
 from warpvane.web.views.models import Workload
 from warpvane.web.views.pools import PoolView
+from warpvane.web.views.spending import period_ms
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_WORKLOADS = 1_000
@@ -22,6 +25,7 @@ OTHER = "(other)"
 _UNIT_STATES = ("busy", "idle", "free", "unavailable", "unknown")
 _POOL = ("cluster", "pool", "project")
 _WORKLOAD = (*_POOL, "namespace", "workload", "team")
+_TEAM, _NAMED = ("cluster", "team"), ("cluster", "namespace", "workload")
 
 
 class Series(NamedTuple):
@@ -55,6 +59,14 @@ SERIES = {
     "workload_memory_used_bytes": Series(_WORKLOAD, "GPU memory, except on GPUs that are shared by time."),
     "workload_hourly_cost": Series((*_WORKLOAD, "currency"), "What an hour of its units costs."),
     "workload_hourly_loss": Series((*_WORKLOAD, "currency"), "What an hour of its idle units costs."),
+    "workload_hung_units": Series(_WORKLOAD, "The units of its runs that have an open hang."),
+    "cluster_goodput_ratio": Series(("cluster",), "The useful share of the last 24 hours' held GPU time."),
+    "team_goodput_ratio": Series(_TEAM, "The useful share of the last 24 hours' held GPU time."),
+    "workload_goodput_ratio": Series(_NAMED, "The useful share of the last 24 hours' held GPU time."),
+    "team_daily_gpu_seconds": Series(
+        (*_TEAM, "use"), "The last 24 hours' held GPU time, by what became of it."
+    ),
+    "team_daily_loss": Series((*_TEAM, "currency", "cause"), "What the last 24 hours' lost GPU time cost."),
 }
 # A series, its labels' values, and a number to add to it.
 _Sample = tuple[str, tuple[str, ...], float | None]
@@ -141,12 +153,32 @@ def _of_workloads(pools: Iterable[PoolView], currency: str) -> Iterator[_Sample]
         yield "workload_gpus", key, each.gpus
         yield "workload_units", key, each.units
         yield "workload_idle_units", key, each.idle_units
+        yield "workload_hung_units", key, each.hung_units
         yield "workload_memory_used_bytes", key, each.memory_used_mib and each.memory_used_mib * 2**20
         yield "workload_hourly_cost", (*key, currency), each.usd_per_hour
         yield "workload_hourly_loss", (*key, currency), each.idle_usd_per_hour
 
 
-def _samples(view: FleetView) -> Iterator[_Sample]:
+def _of_goodput(view: FleetView, cache: GoodputCache, fresh: set[str]) -> Iterator[_Sample]:
+    span_ms = period_ms(view, None, 1)
+
+    def lines(*keys: str) -> list[tuple[tuple[str, ...], GoodputLine]]:
+        found = cache.report(view, span_ms, keys, {}).lines
+        return [(tuple(each.group.values()), each) for each in found if each.group["cluster"] in fresh]
+
+    yield from (("cluster_goodput_ratio", key, line.goodput) for key, line in lines("cluster"))
+    for key, line in lines(*_TEAM):
+        yield "team_goodput_ratio", key, line.goodput
+        kept = {"useful": line.useful_gpu_hours, "unmeasured": line.unmeasured_gpu_hours}
+        for use, hours in (*kept.items(), *line.lost_gpu_hours_by_cause.items()):
+            yield "team_daily_gpu_seconds", (*key, use), round(hours * 3600)
+        for cause, amount in line.lost_usd_by_cause.items():
+            yield "team_daily_loss", (*key, line.currency, cause), float(amount)
+    largest = sorted(lines(*_NAMED), key=lambda each: -each[1].held_gpu_hours)[:MAX_WORKLOADS]
+    yield from (("workload_goodput_ratio", key, line.goodput) for key, line in largest)
+
+
+def _samples(view: FleetView, goodput: GoodputCache) -> Iterator[_Sample]:
     fresh = {each.cluster for each in view.cluster_views if not view.is_stale(each.cluster)}
     pools, currency = [each for each in view.pools if each.card.cluster in fresh], view.prices.currency
     yield from _even_when_stale(view)
@@ -156,15 +188,16 @@ def _samples(view: FleetView) -> Iterator[_Sample]:
         yield from _of_nodes(view, each) if each.cluster in fresh else ()
     yield from _of_waiting(view, fresh)
     yield from _of_workloads(pools, currency)
+    yield from _of_goodput(view, goodput, fresh)
 
 
 class _Fleet(Collector):
-    def __init__(self, view: FleetView) -> None:
-        self._view = view
+    def __init__(self, view: FleetView, goodput: GoodputCache) -> None:
+        self._view, self._goodput = view, goodput
 
     def collect(self) -> Iterator[Metric]:
         sums: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(float) for name in SERIES}
-        for name, key, value in _samples(self._view):
+        for name, key, value in _samples(self._view, self._goodput):
             if value is not None:
                 sums[name][key] += value
         for name, (labels, help) in SERIES.items():
@@ -174,7 +207,7 @@ class _Fleet(Collector):
             yield family
 
 
-def render(view: FleetView) -> bytes:
+def render(view: FleetView, goodput: GoodputCache) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Fleet(view))
+    registry.register(_Fleet(view, goodput))
     return generate_latest(registry)

@@ -74,6 +74,7 @@ class Rules:
             (settings.gpu_history_days, self._node_changes),
             (settings.metric_history_days, self._metric_history),
             (settings.runs_days, self._runs),
+            (settings.goodput_days, self._goodput),
             (settings.silences_days, self._silences),
             (settings.reclaim_days, partial(self._step_log, RECLAIM_LOG)),
             (settings.reclaim_days, partial(self._step_log, REPAIR_LOG)),
@@ -155,6 +156,10 @@ class Rules:
         attempt, names = tables.run_attempts.c, (tables.attempt_names.c.attempt_id,)
         over = attempt.stored_at < before, ~attempt.is_followed
         yield Sweep(tables.run_attempts, over, attempt.stored_at, dependents=names)
+
+    def _goodput(self, before: datetime) -> Iterator[Sweep]:
+        for table in (tables.goodput_hours, tables.goodput_days):
+            yield Sweep(table, (table.c.stored_at < before,), table.c.stored_at)
 
     def _silences(self, before: datetime) -> Iterator[Sweep]:
         silence = tables.silences.c
@@ -269,7 +274,13 @@ def _last_rows(is_gone: tuple[ColumnElement[bool], ...]) -> Iterator[Sweep]:
     history_tables = tables.ledger_months, tables.incidents, tables.gpu_placements, tables.dead_letters
     is_empty = tuple(~exists().where(table.c.cluster == _cluster.name) for table in history_tables)
     empty: Select[str] = select(_cluster.name).where(*is_gone, *is_empty)
-    for table in (tables.ledger_cursors, tables.pool_changes, tables.node_changes, tables.snapshots):
+    for table in (
+        tables.ledger_cursors,
+        tables.goodput_cursors,
+        tables.pool_changes,
+        tables.node_changes,
+        tables.snapshots,
+    ):
         yield Sweep(table, (table.c.cluster.in_(empty),))
     yield Sweep(tables.clusters, (*is_gone, *is_empty))
 

@@ -37,6 +37,9 @@ class RetentionSettings(Struct, frozen=True):
     """The audit logs of `reclaim` and `repair`."""
     actions_days: KeptDays = 730
     """The audit log of the dashboard's actions."""
+    # A year, and the month before it to compare with.
+    goodput_days: KeptDays = 400
+    """Each run's [useful and lost time](goodput.md)."""
     # Five weeks, as long as a baseline lasts.
     metric_history_days: KeptDays = 35
     """The [charts](retention.md#metric-history) of GPUs and workloads."""

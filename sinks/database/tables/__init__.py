@@ -29,7 +29,8 @@ from sinks.database.tables.fleet import incidents as incidents
 from sinks.database.tables.fleet import metric_history as metric_history
 from sinks.database.tables.fleet import snapshots as snapshots
 from sinks.database.tables.goodput import goodput_cursors as goodput_cursors
-from sinks.database.tables.goodput import run_hours as run_hours
+from sinks.database.tables.goodput import goodput_days as goodput_days
+from sinks.database.tables.goodput import goodput_hours as goodput_hours
 from sinks.database.tables.lessons import lessons as lessons
 from sinks.database.tables.nodes import node_changes as node_changes
 from sinks.database.tables.nodes import node_states as node_states

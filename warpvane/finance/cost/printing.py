@@ -13,11 +13,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from schemas.clock import to_datetime
+from schemas.goodput import Goodput, GoodputLine, GoodputReport
 from schemas.ledger import LEDGER_STATES, Cost
 from sinks.ledger.closing import ClosedMonth
 from sinks.ledger.pool_history import PoolEntry, PoolHistory
 from sinks.ledger.prices import Prices, money, moneys
 from sinks.ledger.repricing import Movement
+from warpvane.finance.cost.lost_time import describe_goodput, percent
 from warpvane.finance.cost.statement import CostLine, Statement, in_cents, statement_in_cents
 
 NONE = "(none)"
@@ -64,12 +66,17 @@ def print_cost(
     title: str,
     most: int | None = None,
     brief: bool = True,
+    goodput: tuple[Goodput, Sequence[GoodputLine]] | None = None,
 ) -> None:
+    """`goodput` is that of the whole and of the same groups, so that Busy isn't taken for useful work."""
+    whole, by_group = goodput or (None, ())
+    shares = {tuple(each.group.values()): each.goodput for each in by_group}
+    has_goodput = whole is not None and whole.goodput is not None
     total, lines = in_cents(total, lines)
     states = [state for state in LEDGER_STATES if any(getattr(each.cost, f"{state}_usd") for each in lines)]
     mixed = not brief and any(line.cost.source != total.source for line in lines)
 
-    def cells(name: str, cost: Cost) -> list[str]:
+    def cells(name: str, cost: Cost, share: float | None) -> list[str]:
         amounts = [cost.total_usd, *(getattr(cost, f"{state}_usd") for state in states)]
         row = [
             name,
@@ -78,17 +85,18 @@ def print_cost(
         ]
         energy = "-" if cost.energy_kwh is None else f"{cost.energy_kwh:,.1f}"
         use = f"{cost.used_gpu_hours / cost.requested_gpu_hours:.0%}" if cost.requested_gpu_hours > 0 else "-"
-        return row if brief else [*row, energy, use, *[cost.source] * mixed]
+        useful = [percent(share)] * has_goodput
+        return [*row, *useful] if brief else [*row, energy, use, *useful, *[cost.source] * mixed]
 
-    named = [(_name(line), line.cost) for line in lines]
+    named = [(_name(line), line.cost, shares.get(tuple(line.group.values()))) for line in lines]
     is_grouped = any(name for line in lines for name in line.group.values())
-    rows = [cells(name, cost) for name, cost in named[:most]] if is_grouped else []
-    if rows and (rest := [cost for _, cost in named[len(rows) :]]):
+    rows = [cells(*each) for each in named[:most]] if is_grouped else []
+    if rows and (rest := [cost for _, cost, _ in named[len(rows) :]]):
         hours, amount = sum(each.gpu_hours for each in rest), sum(each.total_usd for each in rest)
         rows.append([f"{len(rest):,} more", f"{hours:,.1f}", money(Decimal(amount), total.currency)])
     headings = [title, ">GPU-hours", ">Total", *(f">{state.capitalize()}" for state in states)]
-    headings += [] if brief else [">kWh", ">Use", *["Source"] * mixed]
-    rows.append(cells("All GPUs", total))
+    headings += [">kWh", ">Use"] * (not brief) + [">Goodput"] * has_goodput + ["Source"] * mixed
+    rows.append(cells("All GPUs", total, whole.goodput if whole else None))
     parts: list[Sequence[int]] = [range(len(headings))]
     if not brief and sum(_widths(headings, rows)) + _GAP_CHARS * (len(headings) - 1) > console.width:
         # Two tables, with the states in the second.
@@ -97,6 +105,8 @@ def print_cost(
         picked = [[row[column] if column < len(row) else "" for column in part] for row in (headings, *rows)]
         console.line(number)
         _print_table(console, picked[0], picked[1:-1], picked[-1])
+    if whole and has_goodput:
+        console.print(describe_goodput(whole))
     if total.unpriced_gpu_hours:
         console.print(
             f"{total.unpriced_gpu_hours:,.1f} GPU-hours have no listed price and cost the fallback."
@@ -123,6 +133,7 @@ def print_statement(
     period: str,
     policy: str,
     names_currency: bool,
+    goodput: GoodputReport,
 ) -> None:
     """The period's own time, and apart from it what was posted for closed months."""
     total, lines = statement_in_cents(statement)
@@ -133,7 +144,7 @@ def print_statement(
     if names_currency:
         console.print(f"Booked in {currency}", style="bold")
     if used := [replace(o, cost=o.own, usage=None, adjustments_usd={}) for o in lines if o.own.gpu_hours]:
-        print_cost(console, total.own, used, title, most, brief=False)
+        print_cost(console, total.own, used, title, most, brief=False, goodput=(goodput, goodput.lines))
     if total.adjustments_usd:
         console.line(bool(used))
         _print_adjustments(console, Statement(total, lines), title, most)

@@ -17,6 +17,7 @@ from warpvane.reports.analysis import Analysis
 from warpvane.reports.gaps import Gap
 from warpvane.reports.html.charts import Lane, LanesChart
 from warpvane.reports.html.cost import cost_section
+from warpvane.reports.html.goodput import goodput_section
 from warpvane.reports.html.hardware import Inventory, gpu_section, xid_table
 from warpvane.reports.html.incidents import Card, charted, incident_card, incident_table, lane, place
 from warpvane.reports.html.readings import read_panels
@@ -84,6 +85,7 @@ def render_report(
         other_info=incident_table(noted[MAX_INFO_CARDS:]),
         xids=xid_table(analysis),
         also_wanted=also_wanted(NVIDIA),
+        goodput=goodput_section(analysis.goodput_details),
         cost=cost_section(analysis),
         gpus=gpu_section(analysis, inventory, [o for each in alerts for o in (each, *symptoms[each.id])]),
         gaps=_gap_table(analysis.gaps),

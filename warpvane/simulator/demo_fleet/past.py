@@ -8,6 +8,7 @@ from random import Random
 from typing import NamedTuple
 
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
+from schemas.goodput import RunTime
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState, PoolChange, PoolGpus
 from schemas.store import Baseline, DayPeaks
 from schemas.text import qualified
@@ -138,6 +139,15 @@ def past_ledger(demo: DemoCluster, seed: int, until_ms: int) -> Iterator[LedgerD
     rng, numbers = Random(f"past {demo.cluster} {seed}"), count(1)
     for pool in demo.pools:
         yield from _pool_ledger(demo, pool, until_ms, numbers, rng)
+
+
+def past_run_times(ledger: Iterable[LedgerDelta]) -> Iterator[RunTime]:
+    """The same time by run, so that goodput agrees with the ledger. Each workload is one run."""
+    for each in ledger:
+        if each.state == "busy" or each.state == "idle":
+            yield RunTime(
+                each.hour_ms, each.minutes, each.account, each.account.workload, each.state, each.gpu_ms
+            )
 
 
 def _day_peaks(pool: Pool, assignment: Assignment, day: int, gpu_s: float) -> DayPeaks:

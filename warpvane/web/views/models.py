@@ -53,6 +53,8 @@ class Unit(Struct, frozen=True, gc=False):
     # Set once it has been allocated with no compute for ten minutes.
     idle_since: datetime | None
     profile: str = ""
+    # Whether its run has an open hang, so that its activity is no work.
+    hung: bool = False
 
 
 class Gpu(Struct, frozen=True, gc=False):
@@ -120,6 +122,7 @@ class Workload(Struct, frozen=True, gc=False):
     idle_units: int
     idle_usd_per_hour: float
     idle_since: datetime | None
+    hung_units: int = 0
 
 
 class Work(Struct, frozen=True, kw_only=True, gc=False):
@@ -150,6 +153,7 @@ class Work(Struct, frozen=True, kw_only=True, gc=False):
     exit_code: int | None = None
     activity_pct: float | None = None
     idle_since: datetime | None = None
+    hung: bool = False
     queue: str = ""
     # The rest is for work that waits. Its place in the pool's line is by priority, and then by age.
     position: int | None = None

@@ -60,6 +60,7 @@ def build_node_views(
     collectors = {each.name: each for each in objects if isinstance(each, NodeCollector)}
     sampled = {name: list(own) for name, own in groupby(usage.gpus, lambda gpu: gpu.node)}
     blamed, projects = _by_node(incidents), dict[str, str]()
+    hung_runs = {each.run for each in incidents if each.kind == "hang" and not each.cleared_at}
     for name in sorted(sampled.keys() | listed.keys(), key=counting_order):
         usages, own = sampled.get(name, []), listed.get(name)
         pool = pool_of(usages[0] if usages else None, own)
@@ -68,7 +69,7 @@ def build_node_views(
             projects[pool] = prices.billing.project_of(usage.cluster, pool)
         place, marks = (usage.cluster, pool, projects[pool], name), blamed.get(name, [])
         state = _state(usages, own, usage.at_ms)
-        divider, gpus, parts = Divider(usage.at_ms, takes_work=state == "ready"), [], []
+        divider, gpus, parts = Divider(usage.at_ms, state == "ready", hung_runs), [], []
         rates = {
             model: prices.rate(model, usage.cluster, pool, capacity) for model in {o.model for o in usages}
         }

@@ -1,6 +1,6 @@
 """Divides each GPU into what can be allocated, and says what state each part is in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from datetime import datetime
 from typing import NamedTuple
 
@@ -85,8 +85,8 @@ def slots_by_gpu(gpus: Sequence[GpuUsage], listed: ClusterNode | None) -> list[i
 class Divider:
     """Divides the GPUs of one node, as of one time, into units."""
 
-    def __init__(self, at_ms: int, takes_work: bool) -> None:
-        self._at_ms = at_ms
+    def __init__(self, at_ms: int, takes_work: bool, hung_runs: Set[str | None]) -> None:
+        self._at_ms, self._hung_runs = at_ms, hung_runs
         self._vacant: UnitState = "free" if takes_work else "unavailable"
 
     def parts(self, gpu: GpuUsage, slots: int, whole: Readings, broken: bool) -> list[Part]:
@@ -131,7 +131,10 @@ class Divider:
             idle_since = to_datetime(since_ms)
         state = _allocated_state(kind, readings) if allocations else vacant
         measures = readings.activity_pct, readings.memory_used_mib
-        return Part(Unit(kind, state, round(share, 6), *measures, occupants, idle_since, profile), readings)
+        hung = bool(self._hung_runs) and any(each.run in self._hung_runs for each in allocations)
+        return Part(
+            Unit(kind, state, round(share, 6), *measures, occupants, idle_since, profile, hung), readings
+        )
 
 
 def _allocated_state(kind: UnitKind, readings: Readings) -> UnitState:

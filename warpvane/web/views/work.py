@@ -74,6 +74,7 @@ def _of_pod(pod: Pod, node: Node, held: Sequence[UnitShare]) -> Work:
         exit_code=pod.exit_code,
         activity_pct=_activity_pct(held),
         idle_since=wholly_idle_since(held),
+        hung=any(each.unit.hung for each in held),
     )
 
 
@@ -110,6 +111,7 @@ def _of_run(held: Sequence[UnitShare], since_ms: Mapping[tuple[str, str], int | 
         since=_moment(min(since_ms[each.gpu.node, each.gpu.id] or 0 for each in held)),
         activity_pct=_activity_pct(held),
         idle_since=wholly_idle_since(held),
+        hung=any(each.unit.hung for each in held),
     )
 
 

@@ -75,6 +75,7 @@ def _workload(held: list[UnitShare], minutes_end: datetime) -> Workload:
         idle_units=_count_units(idle),
         idle_usd_per_hour=_usd_per_hour(idle),
         idle_since=min([each.unit.idle_since for each in idle if each.unit.idle_since], default=None),
+        hung_units=_count_units([each for each in held if each.unit.hung]),
     )
 
 

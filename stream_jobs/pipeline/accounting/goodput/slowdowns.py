@@ -54,5 +54,5 @@ def _follows_traffic(detector: WindowDetector, window: Window) -> Bools:
     """A server that gets fewer requests than its peers or than usual answers them no slower."""
     serving = window.placement.serving
     if isinstance(detector, Imbalance):
-        return np.logical_or(serving, window.run_sizes == 1)
+        return np.where(window.run_sizes == 1, True, serving)
     return serving & isinstance(detector, BaselineShift)

@@ -9,6 +9,7 @@ import { Tooltip } from "./parts/topology.js";
 import { Audit } from "./pages/audit.js";
 import { Capacity } from "./pages/capacity.js";
 import { Cost } from "./pages/cost.js";
+import { Goodput } from "./pages/goodput.js";
 import { Gpu } from "./pages/gpu.js";
 import { Gpus } from "./pages/gpus.js";
 import { Incident } from "./pages/incident.js";
@@ -20,7 +21,7 @@ import { Pool } from "./pages/pool.js";
 import { SignIn } from "./pages/sign_in.js";
 import { Workload } from "./pages/workload.js";
 
-const PAGES = { "": Overview, pool: Pool, incidents: Incidents, nodes: Nodes, node: Node, gpus: Gpus, gpu: Gpu, workload: Workload, cost: Cost, capacity: Capacity, audit: Audit };
+const PAGES = { "": Overview, pool: Pool, incidents: Incidents, nodes: Nodes, node: Node, gpus: Gpus, gpu: Gpu, workload: Workload, cost: Cost, goodput: Goodput, capacity: Capacity, audit: Audit };
 const RETRY_MS = 5000;
 
 /** One page's fault must not take the header, and so the way out, with it. */

@@ -1,9 +1,10 @@
 // What GPU time cost, over time and by team, workload and so on.
 import { html } from "../lib.js";
-import { poolLink, useRoute, workloadLink } from "../router.js";
+import { link, poolLink, useRoute, workloadLink } from "../router.js";
 import { apiUrl, session, useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Heading, Loaded, Panel, Select, Tabs, Tag } from "../parts/widgets.js";
+import { BUSY_NOTE, goodputPercent } from "../parts/goodput.js";
 import { Spending } from "../parts/spending.js";
 import { PagedTable, Pager, Table } from "../parts/table.js";
 
@@ -30,7 +31,7 @@ function Name({ by, line: { group, placeholders = {} } }) {
   return group[key] || html`<span class="muted">${placeholders[key]} ${by === "workload" && `in ${group.cluster}`}</span>`;
 }
 
-function Totals({ statement }) {
+function Totals({ statement, goodput }) {
   const { cost, usage } = statement;
   const money = (amount) => say.money(amount, cost.currency, Math.abs(amount) < 1000 ? 2 : 0);
   const card = (title, amount, note) => html`<div class="card">
@@ -42,7 +43,12 @@ function Totals({ statement }) {
   return html`<div class="cards totals">
     ${card(hasAdjustments(statement) ? "This period" : "Total", usage.total_usd, hours)}
     ${hasAdjustments(statement) && card("Net total", cost.total_usd, `With ${money(cost.total_usd - usage.total_usd)} of adjustments`)}
-    ${card("Busy", usage.busy_usd)}${card("Held idle", usage.idle_usd)}${card("Unallocated", usage.unallocated_usd)}
+    ${card("Busy or hung", usage.busy_usd)}${card("Held idle", usage.idle_usd)}${card("Unallocated", usage.unallocated_usd)}
+    ${goodput?.goodput != null && html`<a class="card" href=${link("/goodput")}>
+      <h2>Goodput</h2>
+      <p class="value"><b>${goodputPercent(goodput.goodput)}</b> <span>of held time</span></p>
+      <p class="note">${say.money(goodput.lost_usd, goodput.currency, goodput.lost_usd < 1000 ? 2 : 0)} was lost, hangs included</p>
+    </a>`}
   </div>`;
 }
 
@@ -59,7 +65,9 @@ const Adjustments = ({ statement: { cost, adjustments_usd: amounts, adjustment_c
     </p>`,
   );
 
-function Lines({ statement, by, pageName }) {
+function Lines({ statement, goodput, by, pageName }) {
+  const key = (line) => JSON.stringify(Object.values(line.group ?? {}));
+  const shares = new Map(goodput && [goodput, ...goodput.lines.items].map((line) => [key(line), line.goodput]));
   const { cost, usage, lines, adjustments_usd: adjustments } = statement;
   const own = (line) => line.usage ?? line.cost;
   const amount = (heading, name) => [heading, (line) => say.money(own(line)[name], cost.currency), "number"];
@@ -76,7 +84,8 @@ function Lines({ statement, by, pageName }) {
       usage.unavailable_usd !== 0 && amount("Unavailable", "unavailable_usd"),
       usage.unmeasured_usd !== 0 && amount("Unmeasured", "unmeasured_usd"),
       ["GPU-hours", (line) => say.number(own(line).gpu_hours, 1), "number"],
-      ["Used", (line) => say.percent(own(line).requested_gpu_hours ? (100 * own(line).used_gpu_hours) / own(line).requested_gpu_hours : null), "number"],
+      ["Utilisation", (line) => say.percent(own(line).requested_gpu_hours ? (100 * own(line).used_gpu_hours) / own(line).requested_gpu_hours : null), "number"],
+      goodput?.goodput != null && ["Goodput", (line) => goodputPercent(shares.get(key(line))), "number"],
       ["kWh", (line) => say.number(own(line).energy_kwh), "number"],
       lines.items.some((line) => line.cost.source !== cost.source) && ["Source", (line) => html`<span class="muted">${say.capital(line.cost.source)}</span>`],
     ]} />
@@ -103,6 +112,8 @@ function Rates({ span, currency, isAdjusted }) {
 function Booked({ statement, span, by, pageName, namesCurrency }) {
   const { currency } = statement.cost;
   const history = useFiltered("/cost/history", { ...span, currency, limit: 1000 }, { slow: true });
+  // It comes apart, so that the statement needn't wait for it. Its hours are those of every currency.
+  const { data: goodput } = useFiltered("/goodput", { ...span, by, limit: 1000 }, { slow: true });
   const daily = !(span.days <= 8);
   const firstPages = Object.fromEntries([statement.cost, ...statement.other_currencies].map((each) => [`${each.currency}_page`, null]));
   const empty = statement.usage.total_usd ? "The hours of this period are past their retention. Its totals are kept." : "No GPU time cost anything in this period.";
@@ -112,12 +123,13 @@ function Booked({ statement, span, by, pageName, namesCurrency }) {
     ${statement.adjusted_later_usd !== 0 && html`<p class="remark" role="note">
       <b>This month was adjusted by ${say.money(statement.adjusted_later_usd, currency)} after it was closed.</b> The figures below stay as they were settled, and a later month's statement has the adjustment.
     </p>`}
-    <${Totals} statement=${statement} />
+    <${Totals} statement=${statement} goodput=${goodput?.currency === currency && goodput} />
     <${Panel} title=${daily ? "By the day" : "By the hour"} tools=${hasAdjustments(statement) && html`<span class="muted">Without adjustments</span>`}>
       <${Loaded} from=${history}>${({ items }) => html`<${Spending} items=${items} daily=${daily} period=${[statement.since, statement.until]} empty=${empty} />`}<//>
     <//>
     <${Panel} title="Statement" tools=${html`<${Tabs} name="by" label="Group by" options=${GROUPINGS} reset=${firstPages} />`}>
-      <${Lines} statement=${statement} by=${by} pageName=${pageName} />
+      <${Lines} statement=${statement} goodput=${goodput} by=${by} pageName=${pageName} />
+      ${statement.usage.busy_usd > 0 && html`<p class="muted">${BUSY_NOTE}</p>`}
       ${SHARING[statement.unallocated] && html`<p class="muted">${SHARING[statement.unallocated]}</p>`}
     <//>
     <${Rates} span=${span} currency=${currency} isAdjusted=${hasAdjustments(statement)} />

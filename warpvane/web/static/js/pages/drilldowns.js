@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { go, here, link, poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Loaded, Stale, Tabs, Tag } from "../parts/widgets.js";
+import { Hung, Loaded, Stale, Tabs, Tag } from "../parts/widgets.js";
 import { Dialog } from "../parts/dialog.js";
 import { alsoFits, noPool } from "../parts/pools.js";
 import { Spending } from "../parts/spending.js";
@@ -17,7 +17,7 @@ const POOL = [
   "Pool",
   (row) => (row.pool == null ? noPool(row) : html`<a href=${poolLink(row.cluster, row.pool, { q: row.workload || null })}>${say.poolName(row.pool)}</a> <span class="muted">${row.cluster}</span> <${Stale} cluster=${row.cluster} />`),
 ];
-const WORKLOAD = ["Workload", (row) => html`<a class="name" href=${workloadLink(row)}>${say.job(row)}</a>`, "wide"];
+const WORKLOAD = ["Workload", (row) => html`<a class="name" href=${workloadLink(row)}>${say.job(row)}</a> ${row.hung_units > 0 && html`<${Hung} />`}`, "wide"];
 const UNITS = ["Units", (row) => say.number(row.units), "number"];
 const GPUS = ["GPUs", (row) => say.number(row.gpus, 2), "number"];
 const LOSS = ["Loss", (row) => say.hourly(row.usd_per_hour), "number"];

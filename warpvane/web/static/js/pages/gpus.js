@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { gpuLink, here, poolLink, useRoute, workloadLink } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Heading, IncidentTag, Panel, Search, Select, Stale, Tabs, Time } from "../parts/widgets.js";
+import { Bar, Heading, Hung, IncidentTag, Panel, Search, Select, Stale, Tabs, Time } from "../parts/widgets.js";
 import { PagedTable, Table } from "../parts/table.js";
 
 const KINDS = [[null, "All"], ["full", "Full"], ["mig", "Partitioned"], ["time_sliced", "Time-sliced"]];
@@ -50,7 +50,7 @@ export function Gpus() {
         ["Model", (gpu) => say.model(gpu.model)],
         ["Pool", (gpu) => html`<a href=${poolLink(gpu.cluster, gpu.pool)}>${say.poolName(gpu.pool)}</a> <span class="muted">${gpu.cluster}</span> <${Stale} cluster=${gpu.cluster} />`],
         ["Held by", (gpu) => html`<${Allocations} gpu=${gpu} />`, "wide"],
-        ["Activity", (gpu) => html`<span class="activity"><${Bar} share=${gpu.activity_pct / 100} />${say.percent(gpu.activity_pct)}${gpu.basis === "utilization" && gpu.activity_pct != null && "*"}</span>`],
+        ["Activity", (gpu) => gpu.units.some((unit) => unit.hung) ? html`<${Hung} />` : html`<span class="activity"><${Bar} share=${gpu.activity_pct / 100} />${say.percent(gpu.activity_pct)}${gpu.basis === "utilization" && gpu.activity_pct != null && "*"}</span>`],
         ["Memory", (gpu) => say.gib(gpu.memory_used_mib), "number"],
         ["Temp.", (gpu) => say.measure(gpu.temperature_c, "°C"), "number"],
         ["Power", (gpu) => say.measure(gpu.power_w, "W"), "number"],

@@ -3,7 +3,7 @@ import { html } from "../lib.js";
 import { here, incidentLink, link, poolLink, useRoute } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Check, Empty, Loaded, Panel, Problem, Prose, Search, Severity, Spark, Stale, Tabs } from "../parts/widgets.js";
+import { Bar, Check, Empty, Hung, Loaded, Panel, Problem, Prose, Search, Severity, Spark, Stale, Tabs } from "../parts/widgets.js";
 import { PoolCard, PoolLedger, noPool } from "../parts/pools.js";
 import { Silenced } from "../parts/incident_list.js";
 import { NodeCounts } from "../parts/node_state.js";
@@ -156,7 +156,7 @@ function Side() {
     <${SideList} title="Idle" from=${idle} more="idle" empty="Nothing is held idle."
       row=${(each) => html`<${Row} of=${each} figure=${say.hourly(each.idle_usd_per_hour)} note=${say.counted(each.idle_units, "unit")}>${say.ageIn(each.cluster, each.idle_since)}<//>`} />
     <${SideList} title="Running" from=${running} more="utilization" empty="Nothing runs."
-      row=${(each) => html`<${Row} of=${each} figure=${say.percent(each.activity_pct)} note=${say.counted(each.gpus, "GPU")}><${Spark} values=${each.minutes} /><//>`} />
+      row=${(each) => html`<${Row} of=${each} figure=${each.hung_units ? html`<${Hung} />` : say.percent(each.activity_pct)} note=${say.counted(each.gpus, "GPU")}>${!each.hung_units && html`<${Spark} values=${each.minutes} />`}<//>`} />
   </aside>`;
 }
 

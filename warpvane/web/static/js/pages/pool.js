@@ -3,7 +3,7 @@ import { html, useRef, useState } from "../lib.js";
 import { go, here, refilter, useRoute } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
-import { Bar, Empty, Heading, Loaded, Search, Stale, Tabs, Tag } from "../parts/widgets.js";
+import { Bar, Empty, Heading, Hung, Loaded, Search, Stale, Tabs, Tag } from "../parts/widgets.js";
 import { ProjectFilter } from "../parts/header.js";
 import { PoolLedger, PoolWarning, alsoFits, noPool } from "../parts/pools.js";
 import { Pager } from "../parts/table.js";
@@ -38,7 +38,7 @@ function WorkCard({ work, showsPool }) {
         ${work.other_pools.length > 0 && html`<${Tag}>${alsoFits(work)}<//>`}
         ${work.workload_class !== "unknown" && html`<${Tag}>${say.capital(work.workload_class)}<//>`}
         ${work.priority != null && (work.state === "waiting" || work.priority !== 0) && html`<${Tag}>Priority ${say.number(work.priority)}<//>`}
-        ${work.activity_pct != null && html`<span class="activity"><${Bar} share=${work.activity_pct / 100} />${say.percent(work.activity_pct)}</span>`}
+        ${work.hung ? html`<${Hung} />` : work.activity_pct != null && html`<span class="activity"><${Bar} share=${work.activity_pct / 100} />${say.percent(work.activity_pct)}</span>`}
       </span>
       ${work.state !== "done" && (work.detail || work.reason) && html`<span class="reason">${say.capital(work.detail || work.reason)}</span>`}
     </a>

@@ -87,7 +87,7 @@ export function WorkDialog() {
       ["Asks for", say.requests(work.requests)],
       ["Priority", work.priority],
       ["Age", work.waited_s != null ? say.duration(work.waited_s) : work.since && say.ageIn(cluster, work.since)],
-      ["Activity", work.activity_pct != null && say.percent(work.activity_pct)],
+      ["Activity", work.hung ? "None, for it is hung" : work.activity_pct != null && say.percent(work.activity_pct)],
     ]} />
     <${Facts} rows=${[
       ["Cause", work.cause && [say.capital(say.cause(work.cause)), work.detail].filter(Boolean).join(": ")],

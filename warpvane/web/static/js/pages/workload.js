@@ -3,12 +3,14 @@ import { html } from "../lib.js";
 import { UNFILTERED, link, poolLink, useRoute } from "../router.js";
 import { useApi } from "../data.js";
 import * as say from "../format.js";
-import { Empty, Facts, Heading, Loaded, Panel, Spark, Tabs } from "../parts/widgets.js";
+import { Empty, Facts, Heading, Hung, Loaded, Panel, Spark, Tabs } from "../parts/widgets.js";
 import { Chart, PERIODS, Traces, inUnit } from "../parts/chart.js";
+import { GoodputBar, Losses, goodputPercent } from "../parts/goodput.js";
 import { incidentColumns } from "../parts/incident_list.js";
 import { Runs } from "../parts/runs.js";
 import { PagedTable, Table } from "../parts/table.js";
 
+const RUNS_LISTED = 5;
 const HOURS = Array.from({ length: 24 }, (_, hour) => hour);
 const median = (values) => values.toSorted((one, other) => one - other)[Math.floor(values.length / 2)];
 
@@ -41,15 +43,27 @@ function Spent({ line: { cost, usage = cost, adjustments_usd: adjustments = {} }
   return html`<${Panel} title="Last 30 days${namesCurrency ? `, booked in ${cost.currency}` : ""}" tools=${html`<span class="muted">${say.capital(cost.source)}</span>`}>
     <${Facts} rows=${[
       ["Cost", money(usage.total_usd)],
-      ["Busy", money(usage.busy_usd)],
+      ["Busy, hangs included", money(usage.busy_usd)],
       ["Idle", money(usage.idle_usd)],
       ["Unmeasured", usage.unmeasured_usd > 0 && money(usage.unmeasured_usd)],
       ["GPU-hours", say.number(usage.gpu_hours, 1)],
-      ["Used", usage.requested_gpu_hours > 0 && `${say.percent((100 * usage.used_gpu_hours) / usage.requested_gpu_hours)} of what it held`],
+      ["Utilisation, hangs included", usage.requested_gpu_hours > 0 && say.percent((100 * usage.used_gpu_hours) / usage.requested_gpu_hours)],
       ["Energy", usage.energy_kwh != null && say.measure(usage.energy_kwh, "kWh", 1)],
       ...Object.entries(adjustments).map(([month, amount]) => [`Adjustment for ${say.month(month)}`, money(amount)]),
       ["With adjustments", usage !== cost && money(cost.total_usd)],
     ]} />
+  <//>`;
+}
+
+function Useful({ target }) {
+  const { data: found } = useApi("/goodput", { ...target, by: "run", days: 30, limit: RUNS_LISTED }, { slow: true });
+  return found?.goodput != null && html`<${Panel} title="Goodput in 30 days" tools=${html`<${GoodputBar} of=${found.goodput} />`}>
+    <${Losses} of=${found} />
+    ${found.lines.total > 1 && html`<${Table} rows=${found.lines.items} columns=${[
+      ["Runs that lost most", (line) => line.group.run, "wide plain"],
+      ["Goodput", (line) => goodputPercent(line.goodput), "number"],
+      ["Lost", (line) => say.money(line.lost_usd, found.currency), "number"],
+    ]} />`}
   <//>`;
 }
 
@@ -81,9 +95,10 @@ function Detail({ detail }) {
             ["Pool", (each) => html`<a href=${poolLink(cluster, each.pool, { ...UNFILTERED, namespace, workload })}>${say.poolName(each.pool)}</a>`, "wide"],
             ["GPUs", (each) => say.number(each.gpus, 2), "number"],
             ["Cost", (each) => say.hourly(each.usd_per_hour), "number"],
-            ["10 min", (each) => html`<${Spark} values=${each.minutes} />`],
+            ["10 min", (each) => each.hung_units ? html`<${Hung} />` : html`<${Spark} values=${each.minutes} />`],
           ]} />
         <//>
+        <${Useful} target=${target} />
         ${costs.map((each) => html`<${Spent} key=${each.cost.currency} line=${each} namesCurrency=${costs.length > 1} />`)}
       </div>
     </div>`;

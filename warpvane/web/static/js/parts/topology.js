@@ -6,13 +6,15 @@ import * as say from "../format.js";
 import { Facts, IncidentTag, Stale, Tag, glyph } from "./widgets.js";
 
 // Each state has a sign or a pattern of its own, so that none is told by colour alone.
-const SIGNS = { free: "", idle: "z", running: "", warm: "↑", contended: "⇈", unknown: "?", unavailable: "✕" };
+const SIGNS = { free: "", idle: "z", hung: "‖", running: "", warm: "↑", contended: "⇈", unknown: "?", unavailable: "✕" };
 const NODE_STATES = { not_ready: "Not ready", cordoned: "Cordoned", silent: "Silent", no_collector: "No collector" };
 const hovered = store({ at: null });
 
-const shade = (unit) => (unit.state === "running" ? `level-${Math.min(Math.floor(unit.activity_pct / 20), 4)}` : "");
+// A hung GPU reads as fully active, and must not look it.
+const look = (unit) => (unit.hung && unit.state !== "unknown" ? "hung" : unit.state);
+const shade = (unit) => (look(unit) === "running" ? `level-${Math.min(Math.floor(unit.activity_pct / 20), 4)}` : "");
 const stateOf = (gpu, unit) =>
-  unit.idle_since ? `idle for ${say.ageIn(gpu.cluster, unit.idle_since)}` : unit.state === "free" && unit.kind !== "full" ? "empty" : unit.state;
+  unit.idle_since ? `idle for ${say.ageIn(gpu.cluster, unit.idle_since)}` : unit.state === "free" && unit.kind !== "full" ? "empty" : look(unit);
 
 function Cell({ gpu, unit, isFirst, style, children }) {
   const show = ({ currentTarget }) => hovered.set({ at: currentTarget, gpu, unit });
@@ -27,17 +29,17 @@ function Cell({ gpu, unit, isFirst, style, children }) {
   const workloads = unit.occupants.map(say.job).join(", ");
   const activity = workloads && `${say.percent(unit.activity_pct)}, ${workloads}`;
   const label = [`GPU ${gpu.index ?? "?"}`, unit.kind !== "full" && (unit.profile || "slice"), stateOf(gpu, unit), activity];
-  return html`<a ref=${element} class="unit ${unit.kind} ${unit.state} ${shade(unit)}" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}
+  return html`<a ref=${element} class="unit ${unit.kind} ${look(unit)} ${shade(unit)}" href=${gpuLink(gpu.cluster, gpu.node, gpu.id)}
     style=${style} tabindex=${isFirst ? 0 : -1} aria-label=${label.filter(Boolean).join(", ")}
     onMouseEnter=${show} onFocus=${show} onMouseLeave=${hide} onBlur=${hide} onClick=${hide}>${children}</a>`;
 }
 
 export function GpuCells({ gpu, isFirst }) {
   const [worst] = gpu.incidents;
-  const text = (unit) => SIGNS[unit.state] || (unit.state === "running" ? say.number(unit.activity_pct) : "");
+  const text = (unit) => SIGNS[look(unit)] || (unit.state === "running" ? say.number(unit.activity_pct) : "");
   const cell = (unit, n) => {
     const style = gpu.kind === "mig" ? { flexBasis: `${unit.share * 100}%` } : null;
-    const inside = gpu.kind !== "time_sliced" ? text(unit) : SIGNS[unit.state] || (unit.occupants.length ? "•" : "");
+    const inside = gpu.kind !== "time_sliced" ? text(unit) : SIGNS[look(unit)] || (unit.occupants.length ? "•" : "");
     return html`<${Cell} gpu=${gpu} unit=${unit} isFirst=${isFirst && !n} style=${style}>${inside}<//>`;
   };
   const columns = gpu.kind === "time_sliced" ? Math.min(Math.ceil(gpu.units.length / 2), 5) : null;
@@ -95,6 +97,7 @@ export function Legend() {
     ${entry("free", "", "Free")}
     ${entry("idle", SIGNS.idle, "Idle")}
     <li>${[0, 2, 4].map((n) => html`<span class="unit running level-${n}" aria-hidden="true">${n * 20 + 10}</span>`)}Activity, %</li>
+    ${entry("hung", SIGNS.hung, "Hung")}
     ${entry("warm", SIGNS.warm, "Warm, 85–95%")}
     ${entry("contended", SIGNS.contended, "Contended")}
     ${entry("unknown", SIGNS.unknown, "No reading")}

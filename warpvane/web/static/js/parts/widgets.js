@@ -10,6 +10,8 @@ export const glyph = (severity) => GLYPHS[severity];
 export const Severity = ({ of }) =>
   html`<span class="tag ${of}"><span aria-hidden="true">${GLYPHS[of]}</span> ${capital(of)}</span>`;
 export const Tag = ({ tone = "", title, children }) => html`<span class="tag ${tone}" title=${title}>${children}</span>`;
+/** It stands in for activity, which a hung GPU reads as 100%. */
+export const Hung = () => html`<${Tag} tone="critical">Hung<//>`;
 export const Empty = ({ children }) => html`<p class="empty">${children}</p>`;
 export const Problem = ({ error }) => error && html`<p class="problem" role="alert">${capital(error.message).replace(/\.$/, "")}.</p>`;
 export const Time = ({ at, children }) => html`<time datetime=${at} title=${at && new Date(at).toString()}>${children ?? moment(at)}</time>`;
