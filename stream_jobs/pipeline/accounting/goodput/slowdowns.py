@@ -28,7 +28,7 @@ class Pace(NamedTuple):
 def pace_in(window: Window, detectors: Sequence[WindowDetector], last_shares: Floats) -> Pace | None:
     """None if nothing is slow. `last_shares` keeps each detector's figure until its next verdict."""
     runs, found = window.placement.run, None
-    for detector, last in zip(detectors, last_shares.T, strict=False):
+    for detector, last in zip(detectors, last_shares.T, strict=True):
         if not np.count_nonzero(is_serious := detector.is_seriously_suspected()):
             last[:] = 0
             continue

@@ -1,7 +1,7 @@
 """Follows each allocated GPU from window to window, and says which of its time was lost.
 
 Time whose cause isn't known yet is set aside, and the ledger's busy or idle stands for it meanwhile. It is
-given its cause back to the onset, or dropped. A moment is in one span at most, so none is lost twice.
+given its cause back to the onset, or dropped. What one cause takes, the others give up.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, where_true
 from detectors.arrays.state import Section, from_section, nest, to_section, unnest
+from detectors.registry import DETECTORS
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
 from schemas.goodput import Measure, WindowLosses
@@ -59,7 +60,7 @@ class _Unsettled(Struct):
 class GoodputTracker(Columns):
     # Time in which it stood still, for a reason that may yet turn out to be a start-up, a hang or a fault.
     stalled = Column(np.float64, 0, SPAN_CELLS)
-    # Time in which it looked busy while its run was suspected of hanging.
+    # Time in which it looked useful while its run was suspected of hanging.
     doubted = Column(np.float64, 0, SPAN_CELLS)
     # What it has lost to a slowdown that is still in its pending period.
     slowed = Column(np.float64, 0, SPAN_CELLS)
@@ -73,7 +74,7 @@ class GoodputTracker(Columns):
     may_have_saved = Column(np.bool_)
     is_stopped = Column(np.bool_)
     slowing_detectors = Column(np.int8)
-    slow_shares = Column(np.float32, 0, 5)
+    slow_shares = Column(np.float32, 0, sum(each.kind in _SLOWING_KINDS for each in DETECTORS))
     ongoing_shares = Column(np.float32, 0, len(_ONGOING))
 
     def __init__(self, fleet: Fleet, ledger: Ledger, detection: Detection, checkpoint_every_s: int) -> None:
@@ -92,7 +93,9 @@ class GoodputTracker(Columns):
         self.ongoing_shares[seen.is_read] = 0
         seen, is_doubted = self._follow_stalls(window, self._follow_edges(window, seen))
         self._follow_start(seen)
-        useful_ms = self._follow_pace(window, seen, is_doubted)
+        useful_ms = self._follow_pace(window, seen)
+        drop(self.doubted, seen.is_read & ~is_doubted)
+        extend(self.doubted, useful_ms * is_doubted, seen.from_ms, seen.to_ms)
         # Only work that follows a pause shows that the pause was no failure.
         works = seen.is_read & ~seen.is_paused
         drop(self.unsaved, self.may_have_saved & works)
@@ -123,7 +126,7 @@ class GoodputTracker(Columns):
         slots, from_ms = where_true(before_ms > 0), self.seen_ms - before_ms
         self._lose("waiting", spans_of(slots, before_ms, from_ms, self.seen_ms))
         extend(self.stalled, before_ms, from_ms, self.seen_ms)
-        self.unsaved[:, GPU_MS] = np.maximum(self.unsaved[:, GPU_MS] - before_ms, 0)
+        self._unsave(slots, before_ms[slots])
         return seen._replace(working_ms=seen.working_ms - now_ms, waiting_ms=seen.waiting_ms + now_ms)
 
     def _follow_stalls(self, window: Window, seen: Activity) -> tuple[Activity, Bools]:
@@ -132,7 +135,7 @@ class GoodputTracker(Columns):
         onsets_ms: list[tuple[Measure, Floats]] = []
         if hangs := hangs_in(self._hang_detectors, self.capacity):
             is_doubted = hangs.is_suspected & seen.is_read
-            seen = seen._replace(is_paused=seen.is_paused | is_doubted)
+            seen = seen._replace(is_paused=seen.is_paused | (is_doubted & ~np.isnan(hangs.since_ms)))
         if stopped_runs := self._tracker.stopped_by_hardware():
             onsets_ms.append(("hardware", since_ms := np.full(self.capacity, np.nan)))
             for run, at_ms in stopped_runs.items():
@@ -148,14 +151,14 @@ class GoodputTracker(Columns):
                 self._lose(cause, take(self.stalled, slots, from_ms))
                 self._lose("waiting", doubted := take(self.doubted, slots, from_ms))
                 self._lose(cause, doubted)
+                self._unsave(slots, doubted.cells[:, GPU_MS])
+                drop(self.slowed, is_own)
         np.copyto(self.is_stopped, is_lost, where=seen.is_read)
         if onsets_ms:
             waiting_ms = seen.waiting_ms + seen.working_ms * is_lost
             seen = seen._replace(working_ms=seen.working_ms * ~is_lost, waiting_ms=waiting_ms)
-            extend(self.doubted, seen.working_ms * is_doubted, seen.from_ms, seen.to_ms)
         self._lose_now("waiting", seen.waiting_ms, seen)
-        drop(self.doubted, seen.is_read & ~is_doubted)
-        may_get_cause = seen.is_paused | (self.starts_by_ms > 0)
+        may_get_cause = seen.is_paused | is_doubted | (self.starts_by_ms > 0)
         drop(self.stalled, seen.is_read & ~may_get_cause)
         still_ms = (seen.waiting_ms + seen.idle_ms) * (may_get_cause & ~is_lost)
         extend(self.stalled, still_ms, seen.from_ms, seen.to_ms)
@@ -170,20 +173,24 @@ class GoodputTracker(Columns):
         over = slots[has_started | (seen.to_ms[slots] > self.starts_by_ms[slots])]
         self.starts_by_ms[over] = self.worked_windows[over] = 0
 
-    def _follow_pace(self, window: Window, seen: Activity, is_doubted: Bools) -> Floats:
+    def _follow_pace(self, window: Window, seen: Activity) -> Floats:
         """Returns the useful time."""
         if (pace := pace_in(window, self._slowing_detectors, self.slow_shares)) is None:
             self.slowed[:, GPU_MS] = self.slowing_detectors[:] = 0
             return seen.working_ms
-        working_ms = seen.working_ms * ~is_doubted
+        working_ms = seen.working_ms
         if len(slots := where_true(pace.firing > self.slowing_detectors)):
             self._lose("slowdown", slowed := take(self.slowed, slots))
-            self.unsaved[slots, GPU_MS] = np.maximum(self.unsaved[slots, GPU_MS] - slowed.cells[:, GPU_MS], 0)
+            self._unsave(slots, slowed.cells[:, GPU_MS])
         self.slowing_detectors[:] = pace.firing
         drop(self.slowed, ~pace.is_suspected)
         extend(self.slowed, working_ms * (pace.suspected - pace.lost), seen.from_ms, seen.to_ms)
         self._lose_now("slowdown", lost_ms := working_ms * pace.lost, seen)
         return seen.working_ms - lost_ms
+
+    def _unsave(self, slots: Ints, gpu_ms: Floats) -> None:
+        """Time that has turned out not to be useful can't be lost again as unsaved work."""
+        self.unsaved[slots, GPU_MS] = np.maximum(self.unsaved[slots, GPU_MS] - gpu_ms, 0)
 
     def release(self, gpus: Sequence[Gpu], at_ms: int) -> None:
         """Call before the GPUs are reallocated. Their last samples will be in no window."""

@@ -60,7 +60,7 @@ function Useful({ target }) {
   return found?.goodput != null && html`<${Panel} title="Goodput in 30 days" tools=${html`<${GoodputBar} of=${found.goodput} />`}>
     <${Losses} of=${found} />
     ${found.lines.total > 1 && html`<${Table} rows=${found.lines.items} columns=${[
-      ["Runs that lost most", (line) => line.group.run, "wide plain"],
+      ["Run", (line) => line.group.run, "plain"],
       ["Goodput", (line) => goodputPercent(line.goodput), "number"],
       ["Lost", (line) => say.money(line.lost_usd, found.currency), "number"],
     ]} />`}

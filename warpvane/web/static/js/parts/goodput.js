@@ -25,9 +25,8 @@ export function Losses({ of: found }) {
   const measured = found.useful_gpu_hours + found.lost_gpu_hours;
   const rows = causesIn(found).map((cause) => [CAUSES[cause].name, found.lost_gpu_hours_by_cause[cause], found.lost_usd_by_cause[cause]]);
   return html`<${Table} rows=${rows} footer=${["Lost", found.lost_gpu_hours, found.lost_usd]} empty="No time was lost." columns=${[
-    ["Cause", ([name]) => name, "wide plain"],
-    ["Share", ([, hours]) => `${say.number((100 * hours) / measured, 1)}%`, "number"],
-    ["GPU-hours", ([, hours]) => say.number(hours, 1), "number"],
+    ["Cause", ([name]) => name, "plain"],
+    ["Time", ([, hours]) => html`<span title="${say.number(hours, 2)} GPU-hours">${1000 * hours < measured ? "<0.1" : say.number((100 * hours) / measured, 1)}%</span>`, "number"],
     ["Cost", ([, , amount]) => say.money(amount, found.currency), "number"],
   ]} />`;
 }
