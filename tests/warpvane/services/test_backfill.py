@@ -15,7 +15,9 @@ from schemas.errors import UserError
 from schemas.store import FencedError, Output
 from sinks.database import tables
 from sinks.database.backfills import BackfillStore, Carried, due_backfills
+from sinks.database.queries import Scope
 from sinks.database.store import SqlStore
+from sinks.goodput.reading import find_goodput
 from sinks.history.metric_reader import read_gpu_history
 from sinks.ledger.pool_history import find_pools
 from tests.support.commands import analyze, run_json
@@ -110,6 +112,8 @@ def incident_minutes(database):
 def assert_whole(database, url):
     assert due_backfills(database) == []
     assert totals(stored_cost(database)) == totals(analyzed(url)["cost"])
+    lost = find_goodput(database, Scope("east", until=to_datetime(at_minute(120)))).lost_gpu_hours_by_cause
+    assert (lost["idle"], lost["slowdown"] > 0.1) == (pytest.approx(2 * 100 / 60, abs=0.05), True)
     assert sum(each.gpu_ms for each in stored_ledger(database, "west")) == END * 60_000
     assert incident_minutes(database) == [
         ("idle_holding", 29.5, BOUNDARY, "superseded"),

@@ -73,6 +73,15 @@ def test_work_that_may_be_another_projects_is_not_ours(alpha):
     assert [each["model"] for each in baselines] == ["NVIDIA H100"]
 
 
+def test_goodput_counts_only_the_projects_own_part_of_a_job(alpha):
+    (line,) = alpha.api("/goodput", by="pool")["lines"]["items"]
+    assert line["group"] == {"cluster": "prod", "pool": "train"}
+    assert 0.3 < line["held_gpu_hours"] <= 24 / 60
+    assert alpha.api("/goodput", project="beta")["goodput"] is None
+    (series,) = (each for each in alpha.get("/metrics").text.splitlines() if 'use="useful"' in each)
+    assert float(series.split()[-1]) == round(3600 * line["useful_gpu_hours"])
+
+
 def test_a_node_that_arrives_with_a_fault_says_so_and_no_more(alpha):
     (node,) = alpha.items("/nodes", q="moved")
     mark = {"id": "", "kind": "xid", "severity": "critical", "is_symptom": False}

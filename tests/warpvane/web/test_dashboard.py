@@ -12,10 +12,11 @@ from sinks.database.connection import Database
 from tests.support.dashboard_fleet import END_MS, SCRIPT, gpu_id, node_events, play, serving, steadily
 from tests.support.multi_fault_alert import ALERT, BEGAN, store_faults
 from tests.support.pages import settle
+from tests.support.scenarios import WAITING, Scenario
 from tests.support.services import wait_for
 from warpvane.web.settings import WebSettings
 
-LISTS = ["/", "/pool", "/incidents", "/nodes", "/gpus", "/cost", "/capacity", "/audit"]
+LISTS = ["/", "/pool", "/incidents", "/nodes", "/gpus", "/cost", "/goodput", "/capacity", "/audit"]
 DIALOGS = [f"/?show={name}" for name in ("allocated", "utilization", "idle", "waiting")]
 
 
@@ -284,3 +285,18 @@ def test_an_incident_shows_each_gpus_fault_and_how_often_it_has_come(dashboard_d
         expect(page.get_by_role("row").filter(has_text="hot-1 GPU 1")).to_contain_text(
             re.compile("Power brake.*70% below.*Check the power supplies.*600", re.S)
         )
+
+
+def test_no_page_shows_a_hung_job_as_useful(visit, tmp_path):
+    url, events = f"sqlite:///{tmp_path}/hung.db", Scenario(41, every_s=30).set(10, **WAITING).events()
+    with closing(Database(url)) as database:
+        database.migrate()
+        by_ms = END_MS - events[-1].time_ms
+        play(database, "prod", [each._replace(time_ms=each.time_ms + by_ms) for each in events])
+    with serving(url) as client:
+        page = visit(client, "/")
+        expect(page.locator("a.unit.hung")).to_have_count(4)
+        expect(page.get_by_label("Running")).to_contain_text("Hung")
+        for path in ("/workload?in=prod&namespace=ml&name=train", "/cost", "/goodput?by=run"):
+            follow(page, path)
+            expect(page.locator("main")).to_contain_text(re.compile(r"Goodput( in 30 days)?\s*2\d%"))

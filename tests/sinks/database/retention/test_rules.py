@@ -95,6 +95,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         (running,) = connection.scalars(select(tables.run_attempts.c.id))
         name = {"attempt_id": running, "field": "pod", "name": "p", "at": start}
         connection.execute(insert(tables.attempt_names).values(name))
+        connection.execute(insert(tables.goodput_cursors).values(cluster="test", end_ms=1))
         words = dict.fromkeys(("cluster", "action_id", "account", "summary"), "test")
         connection.execute(insert(tables.reclaim_log).values(**words, at=fleet.now, step="placed", action={}))
         connection.execute(insert(tables.repair_log).values(**words, at=fleet.now, step="gone", action={}))
@@ -130,6 +131,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         "fleet_objects",
         "fleet_use",
         "ledger_cursors",
+        "goodput_cursors",
         "pool_changes",
         "gpu_placements",
         "node_states",
