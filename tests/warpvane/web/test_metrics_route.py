@@ -31,6 +31,7 @@ from warpvane.simulator.spec import DEFAULT_START_MS
 from warpvane.web import metrics
 from warpvane.web.views.cluster_view import read_cluster_view
 from warpvane.web.views.fleet import FleetView
+from warpvane.web.views.goodput import GoodputCache
 
 LAST_MINUTE_MS = DEFAULT_START_MS + 11 * MINUTE_MS
 NOW_MS = LAST_MINUTE_MS + 90_000
@@ -47,7 +48,7 @@ CHAT = "chat-assistant"
 
 @pytest.fixture(scope="module")
 def stored(migrated_file, tmp_path_factory):
-    """The view of the demo's Kubernetes cluster in its first minutes, and the log that it came from."""
+    """The view of the demo's Kubernetes cluster in its first minutes, its log and its database."""
     log = list(
         takewhile(lambda each: each.time_ms < NOW_MS, records(build_world(KUBERNETES, 1, DEFAULT_START_MS)))
     )
@@ -58,11 +59,16 @@ def stored(migrated_file, tmp_path_factory):
         for record in log:
             runner.feed_record(record)
         runner.commit()
-        return read_cluster_view(database, PRICES, KUBERNETES.cluster), log
+        yield read_cluster_view(database, PRICES, KUBERNETES.cluster), log, database
 
 
-def scrape(cluster_view, now_ms=NOW_MS, scope=None):
-    return metrics.render(FleetView(None, PRICES, [cluster_view], now_ms, scope)).decode()
+@pytest.fixture(scope="module")
+def scrape(stored):
+    def render(cluster_view, now_ms=NOW_MS, scope=None):
+        view = FleetView(stored[2], PRICES, [cluster_view], now_ms, scope)
+        return metrics.render(view, GoodputCache()).decode()
+
+    return render
 
 
 def values(page, name, **labels):
@@ -78,8 +84,8 @@ def with_workloads(cluster_view, change):
     return cluster_view._replace(pools=pools)
 
 
-def test_the_series_agree_with_the_samples_and_the_plan(stored):
-    cluster_view, log = stored
+def test_the_series_agree_with_the_samples_and_the_plan(stored, scrape):
+    cluster_view, log, _ = stored
     page, readings_pct = scrape(cluster_view), defaultdict(list)
     for time_ms, message in log:
         event = message.event
@@ -104,7 +110,7 @@ def test_the_series_agree_with_the_samples_and_the_plan(stored):
     assert (sum(values(page, "pool_gpus")), values(page, "cluster_stale")) == (88, [0])
 
 
-def test_a_stale_cluster_has_no_use_rather_than_none(stored):
+def test_a_stale_cluster_has_no_use_rather_than_none(stored, scrape):
     page = scrape(stored[0], NOW_MS + 5 * MINUTE_MS)
     lasting = {"cluster_stale", "cluster_use_age_seconds", "open_incidents", "pool_booked_cost"}
     assert {each.name.removeprefix("warpvane_") for each in samples_in(page)} <= lasting
@@ -112,7 +118,7 @@ def test_a_stale_cluster_has_no_use_rather_than_none(stored):
     assert values(page, "cluster_use_age_seconds") == [pytest.approx(300, abs=5)]
 
 
-def test_a_project_sees_only_its_own(stored):
+def test_a_project_sees_only_its_own(stored, scrape):
     found = samples_in(scrape(stored[0], scope=frozenset(["products"])))
     assert {each.labels["pool"] for each in found if "pool" in each.labels} == {
         "l40s-serving",
@@ -121,7 +127,7 @@ def test_a_project_sees_only_its_own(stored):
     }
 
 
-def test_workloads_past_the_limit_are_summed_and_services_keep_their_names(stored):
+def test_workloads_past_the_limit_are_summed_and_services_keep_their_names(stored, scrape):
     def crowd(each):
         copies = range(metrics.MAX_WORKLOADS) if each.workload.startswith("pretrain") else [""]
         return [replace(each, workload=f"{each.workload}{number}") for number in copies]
@@ -136,7 +142,7 @@ def test_workloads_past_the_limit_are_summed_and_services_keep_their_names(store
     assert not re.search(r"_ratio\{.*\(other\)", page)
 
 
-def test_any_name_stays_one_label(stored):
+def test_any_name_stays_one_label(stored, scrape):
     name = 'a"} 1\nwarpvane_forged{b="\\ <script>é'
     page = scrape(
         with_workloads(
@@ -147,7 +153,7 @@ def test_any_name_stays_one_label(stored):
     assert values(page, "workload_units", workload=name) == [8]
 
 
-def test_the_scalers_query_is_never_lowered_by_missing_readings(stored, tmp_path):
+def test_the_scalers_query_is_never_lowered_by_missing_readings(stored, scrape, tmp_path):
     def scraped(*others):
         def change(each):
             own = replace(each, utilization_pct=50)
