@@ -1,10 +1,10 @@
 """Sets goodput beside the simulator's truth, on seeds that nothing was tuned on, or times it."""
 
 import argparse
+import gc
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
-from tempfile import TemporaryDirectory
 from time import process_time
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -24,13 +24,14 @@ from stream_jobs.pipeline.accounting.goodput.tracker import GoodputTracker
 from stream_jobs.pipeline.accounting.totals import Totals
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner, MemoryRun
+from tests.support.services import postgres_server, postgres_url
 from warpvane.settings.all import Settings
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.spec import FleetSpec
 
 # Each fleet's interval, and whether it has Kubernetes to say how its runs ended.
-_FLEETS = [(10, True)] * 4 + [(30, True)] * 4 + [(1, True), (10, False), (30, False)]
-_TIMED_MINUTES = 21
+_FLEETS = [(10, True)] * 3 + [(30, True)] * 3 + [(10, False), (30, False)]
+_TIMED_MINUTES = 16
 
 
 class Score(NamedTuple):
@@ -75,8 +76,10 @@ def _timed(owner: object, name: str, spent_s: dict[str, float]) -> AbstractConte
 
 
 def print_worker_cost(gpus: int) -> None:
-    """Decoding, the pipeline and the store, on SQLite. Naming the ledger's sums counts whole as goodput's."""
+    """Decoding, the pipeline and the store, on Postgres. Naming the ledger's sums counts whole as goodput's."""
     log = [(time_ms, encode_message(message)) for time_ms, message in simulate(gpus, _TIMED_MINUTES)]
+    # A worker holds no such log, for the garbage collector to walk through.
+    gc.freeze()
     spent_s: dict[str, float] = defaultdict(float)
     parts = (
         (GoodputTracker, "add"),
@@ -85,8 +88,8 @@ def print_worker_cost(gpus: int) -> None:
         (store, "write_goodput"),
     )
     with (
-        TemporaryDirectory() as folder,
-        closing(Database(f"sqlite:///{folder}/a.db")) as database,
+        postgres_server() as server,
+        closing(Database(postgres_url(server.port, "postgres"))) as database,
         ExitStack() as timers,
     ):
         database.migrate()

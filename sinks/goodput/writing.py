@@ -1,7 +1,6 @@
 """Adds runs' time to its hours and days, and each loss only once."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date
 from functools import cache
 from itertools import chain
@@ -11,18 +10,18 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime
-from schemas.goodput import MEASURES, Measure, RunTime, WindowLosses
+from schemas.goodput import MEASURES, RunTime, WindowLosses
 from schemas.ledger import Account, Rate
 from schemas.store import Output
 from schemas.text import digest
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.goodput.hours import RunHours, price_by_hour
+from sinks.goodput.hours import Measured, RunHours, add_to, price_by_hour
 from sinks.ledger.entries import Pricer
 from sinks.ledger.prices import Prices
 
-AMOUNT_COLUMNS = {name: f"{name}_ms" for name in MEASURES}
+AMOUNT_COLUMNS = tuple(f"{name}_ms" for name in MEASURES)
 
 
 def write_goodput(
@@ -64,13 +63,13 @@ def add_hours(database: Database, connection: Connection, cluster: str, hours: R
         return named | account._asdict() | rate._asdict()
 
     by_hour = []
-    days: dict[tuple[date, Account, Rate, str], Counter[Measure]] = defaultdict(Counter)
+    days: dict[tuple[date, Account, Rate, str], Measured] = {}
     for (start_ms, minutes, run, account, rate, currency), measured in hours.items():
         row, hour = shared(account, rate, currency), moment(start_ms - start_ms % HOUR_MS)
         minute = start_ms % HOUR_MS // MINUTE_MS
         own = {"hour": hour, "minute": minute, "minutes": minutes, "run": run}
         by_hour.append(row | own | {"key": digest(row["key"], run, minute, minutes)} | _amounts(measured))
-        days[hour.date(), account, rate, currency].update(measured)
+        add_to(days, (hour.date(), account, rate, currency), measured)
     by_day = [shared(*key[1:]) | {"day": key[0]} | _amounts(measured) for key, measured in days.items()]
     for table, period, rows in (
         (tables.goodput_hours, "hour", by_hour),
@@ -80,9 +79,9 @@ def add_hours(database: Database, connection: Connection, cluster: str, hours: R
         database.upsert(connection, table, sorted(rows, key=itemgetter(period, "key")), _merge)
 
 
-def _amounts(measured: Mapping[Measure, int]) -> dict[str, int]:
-    return {column: measured.get(name, 0) for name, column in AMOUNT_COLUMNS.items()}
+def _amounts(measured: Measured) -> dict[str, int]:
+    return dict(zip(AMOUNT_COLUMNS, measured, strict=True))
 
 
 def _merge(old: Any, new: Any) -> Any:
-    return old + new if old.name in AMOUNT_COLUMNS.values() else old
+    return old + new if old.name in AMOUNT_COLUMNS else old

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict
 
-from schemas.goodput import Goodput, GoodputLine, PricedTime, RunTime, divide
+from schemas.goodput import MEASURES, Goodput, GoodputLine, PricedTime, RunTime, divide
 from sinks.goodput.hours import price_by_hour
 from sinks.goodput.reading import Groups, report_of
 from sinks.ledger.entries import Pricer
@@ -22,7 +22,10 @@ class GoodputDetails(Goodput, frozen=True, kw_only=True):
 
 def goodput_details(times: Iterable[RunTime], prices: Prices, cluster: str) -> GoodputDetails:
     hours = [
-        ({"run": hour.run, **hour.account._asdict()}, PricedTime(hour.rate, hour.currency, divide(measured)))
+        (
+            {"run": hour.run, **hour.account._asdict()},
+            PricedTime(hour.rate, hour.currency, divide(dict(zip(MEASURES, measured, strict=True)))),
+        )
         for hour, measured in price_by_hour(Pricer(prices, cluster), times).items()
     ]
 
