@@ -77,14 +77,14 @@ def test_the_page_has_what_a_colleague_and_a_vendor_need(analyzed, throttling):
 @pytest.mark.parametrize(
     ("content", "flags", "verdict", "sections"),
     [
-        (Scenario(3).csv(), [], "No alerts.", ["cost", "gpus"]),
-        (Scenario(3).csv(), ["--price", 0], "No alerts.", ["cost", "gpus"]),
+        (Scenario(3).csv(), [], "No alerts.", ["goodput", "cost", "gpus"]),
+        (Scenario(3).csv(), ["--price", 0], "No alerts.", ["goodput", "cost", "gpus"]),
         (LOG, [], "1 alert.", ["alerts", "xids"]),
         (
             "utilization.gpu,memory.used\n" + "0,9000\n" * 40,
             ["--interval", 60],
             "1 alert, which",
-            ["alerts", "cost", "gpus"],
+            ["alerts", "goodput", "cost", "gpus"],
         ),
     ],
     ids=["healthy", "free", "log alone", "no dates"],
