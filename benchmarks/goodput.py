@@ -76,7 +76,7 @@ def _timed(owner: object, name: str, spent_s: dict[str, float]) -> AbstractConte
 
 
 def print_worker_cost(gpus: int) -> None:
-    """Decoding, the pipeline and the store, on Postgres. Naming the ledger's sums counts whole as goodput's."""
+    """Of decoding, the pipeline and the store. Naming the ledger's sums counts whole as goodput's."""
     log = [(time_ms, encode_message(message)) for time_ms, message in simulate(gpus, _TIMED_MINUTES)]
     # A worker holds no such log, for the garbage collector to walk through.
     gc.freeze()
