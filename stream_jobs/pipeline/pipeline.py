@@ -17,8 +17,8 @@ from schemas.runs import Attempt
 from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.accounting.accounting import Accounting
-from stream_jobs.pipeline.clock.event_time import event_time_ms
 from stream_jobs.pipeline.accounting.goodput.tracker import GoodputTracker
+from stream_jobs.pipeline.clock.event_time import event_time_ms
 from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.fleet.admission import is_new
 from stream_jobs.pipeline.fleet.allocations import Allocator
