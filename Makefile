@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PIP ?= $(BIN)/python -m pip
 
-.PHONY: chaos demo scorecard bench bench-collector bench-slurm bench-prometheus bench-capacity bench-goodput bench-queries test test-fast slow-tests lint format reference schemas lock
+.PHONY: chaos demo scorecard bench bench-collector bench-slurm bench-prometheus bench-capacity bench-goodput bench-lemons bench-queries test test-fast slow-tests lint format reference schemas lock
 
 demo: $(INSTALLED)
 	@$(BIN)/warpvane demo
@@ -44,6 +44,9 @@ bench-capacity: $(INSTALLED)
 
 bench-goodput: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.goodput $(ARGS)
+
+bench-lemons: $(INSTALLED)
+	@OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.lemons $(ARGS)
 
 bench-queries: $(INSTALLED)
 	@$(BIN)/python -m benchmarks.queries $(ARGS)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from schemas.incidents import Fault, Incident, Severity
+from schemas.incidents import DRILL_SUFFIX, Fault, Incident, Severity
 
 # They blame no application, and yet nothing is broken.
 _SCHEDULING_KINDS = ("hotspot", "queue_stalled")
@@ -21,6 +21,10 @@ def own_faults(incident: Incident) -> list[Fault]:
 def is_symptom(incident: Incident) -> bool:
     """Whether its alert explains it. The others under an alert have the same fault in another place."""
     return incident.caused_by is not None and incident.link in (None, "symptom")
+
+
+def is_drill(incident: Incident) -> bool:
+    return incident.subject.endswith(DRILL_SUFFIX) or {line.injected for line in incident.xids} == {True}
 
 
 def is_quiet_return(incident: Incident) -> bool:

@@ -5,9 +5,9 @@ from typing import Literal
 
 from schemas.clock import MINUTE_MS, to_ms
 from schemas.events import xid_name
-from schemas.incidents import DRILL_SUFFIX, Fault, GpuRef, Incident, Severity
+from schemas.incidents import Fault, GpuRef, Incident, Severity
 from schemas.runs import AFTER_EXIT_MS, BEFORE_EXIT_MS, Attempt, Sign
-from sinks.incidents.faults import is_on_hardware, own_faults
+from sinks.incidents.faults import is_drill, is_on_hardware, own_faults
 
 MEMORY_KINDS = ("memory_leak", "memory_spike")
 # These slow a GPU, count its earlier faults or keep new work away. None of them ends a program.
@@ -33,7 +33,7 @@ def find_signs(attempt: Attempt, incidents: Sequence[Incident]) -> list[Sign]:
         if each.kind in (*MEMORY_KINDS, "hang")
     ]
     for incident in incidents:
-        if incident.subject.endswith(DRILL_SUFFIX) or {line.injected for line in incident.xids} == {True}:
+        if is_drill(incident):
             continue
         signs += _program_errors(attempt, incident, exit_ms)
         for fault in faults_on_hardware(incident):

@@ -1,0 +1,1 @@
+"""Scores the search for lemons on simulated months."""

@@ -1,0 +1,1 @@
+"""Which nodes and GPUs fail more than their load explains, how often each model fails, and repair times."""
