@@ -1,4 +1,4 @@
-"""One message about many incidents: a group, a storm, what an outage held up, or the daily digest."""
+"""One message about many incidents: a group, a storm, what an outage held up, a digest or a report."""
 
 from datetime import datetime
 from decimal import Decimal
@@ -8,9 +8,13 @@ from msgspec import Struct
 
 from schemas.incidents import Resolution, Severity
 
-Occasion = Literal["group", "storm", "backlog", "reminder", "digest"]
+Occasion = Literal["group", "storm", "backlog", "reminder", "digest", "report"]
 SummaryType = Literal[
-    "warpvane.summary.opened", "warpvane.summary.reminder", "warpvane.summary.resolved", "warpvane.digest"
+    "warpvane.summary.opened",
+    "warpvane.summary.reminder",
+    "warpvane.summary.resolved",
+    "warpvane.digest",
+    "warpvane.report",
 ]
 
 
@@ -71,6 +75,13 @@ class Loss(Struct, frozen=True):
     usd_per_hour: Decimal
 
 
+class Section(Struct, frozen=True):
+    """A part of the weekly report, in plain text."""
+
+    title: str
+    lines: tuple[str, ...]
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     """`incidents` has the most pressing, and the totals and `incident_ids` cover them all."""
 
@@ -90,6 +101,9 @@ class Summary(Struct, frozen=True, kw_only=True):
     faults: tuple[FaultGroup, ...] = ()
     # `wasted_usd` and `usd_per_hour` cover only the incidents in `currency`.
     other_currencies: tuple[Loss, ...] = ()
+    # Only in the weekly report, which lists no incident, and whose `wasted_usd` is all that was lost.
+    goodput: float | None = None
+    sections: tuple[Section, ...] = ()
 
 
 class SummaryEvent(Struct, frozen=True, kw_only=True):

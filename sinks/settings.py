@@ -22,6 +22,8 @@ _WEEK_S = 604_800
 Period = Annotated[int, Meta(ge=1, le=_WEEK_S)]
 PeriodOrNever = Annotated[int, Meta(ge=0, le=_WEEK_S)]
 
+WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+_CLOCK = "([01]?[0-9]|2[0-3]):[0-5][0-9]"
 _DOMAIN = r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
 EMAIL = re.compile(rf"[A-Za-z0-9._%+'-]{{1,64}}@({_DOMAIN})")
 SLACK_MEMBER = re.compile("[UW][A-Z0-9]{2,20}")
@@ -156,8 +158,12 @@ class NotifySettings(Struct, frozen=True):
     """How long a summary waits for more."""
     digest_at: str = "09:00"
     """When the daily digest goes out; `""` sends none."""
+    report_to: Names = ()
+    """The channels that get the [weekly report](report.md#weekly-to-a-channel), which names every team's losses."""
+    report_at: str = "Mon 09:00"
+    """When it goes out."""
     timezone: str = "UTC"
-    """The zone of `digest_at`."""
+    """The zone of `digest_at` and `report_at`."""
     quiet_after_s: PeriodOrNever = 420
     """The silence that is `cluster_quiet`; 0 is off. `collect-cluster` alone may say nothing for 300 s."""
     behind_after_s: PeriodOrNever = 300
@@ -177,8 +183,10 @@ class NotifySettings(Struct, frozen=True):
         _check_link("incident_url", self.incident_url)
         if self.incident_url and "{id}" not in self.incident_url:
             raise ValueError("incident_url must have {id} where the incident's id goes")
-        if not re.fullmatch(r"(([01]?[0-9]|2[0-3]):[0-5][0-9])?", self.digest_at):
+        if not re.fullmatch(f"({_CLOCK})?", self.digest_at):
             raise ValueError('digest_at must be a time such as "09:00", or "" for no digest')
+        if not re.fullmatch(f"({'|'.join(WEEKDAYS)}) {_CLOCK}", self.report_at):
+            raise ValueError('report_at must be a day and a time, such as "Mon 09:00"')
         find_zone(self.timezone)
 
     def all_channels(self) -> list[ChannelSettings]:
@@ -202,6 +210,10 @@ class NotifySettings(Struct, frozen=True):
                     hint = f"; did you mean {near[0]}?" if near else ""
                     # Not quoted, in case a URL or a token was put there.
                     raise ValueError(f"route {number} goes to something that is no channel's name{hint}")
+        readers = [each.name for each in found if each.type not in ("alertmanager", "pagerduty")]
+        if not set(as_tuple(self.report_to)) <= set(readers):
+            those = f"those are {listed(readers, 8)}" if readers else "there is none"
+            raise ValueError(f"report_to must name Slack or webhook channels; {those}")
         return found
 
 

@@ -23,12 +23,17 @@ def main() -> None:
     parser.add_argument("--months", type=int, default=12)
     parser.add_argument("--nodes", type=int, default=500)
     parser.add_argument("--first-seed", type=int, default=_FIRST_HELD_OUT_SEED)
-    parser.add_argument("--no-lemons", action="store_true", help="plant none, so that any that is named is wrong")
+    parser.add_argument(
+        "--no-lemons", action="store_true", help="plant none, so that any that is named is wrong"
+    )
     options = parser.parse_args()
     planted, named, right_part = Counter[str](), Counter[str](), 0
     for seed in range(options.first_seed, options.first_seed + options.months):
         month = Month(seed, options.nodes, _SPREADS[seed % len(_SPREADS)], not options.no_lemons)
-        with TemporaryDirectory() as folder, closing(Database(f"sqlite:///{Path(folder, 'month.db')}")) as database:
+        with (
+            TemporaryDirectory() as folder,
+            closing(Database(f"sqlite:///{Path(folder, 'month.db')}")) as database,
+        ):
             database.migrate()
             month.store(database)
             began_s = time.process_time()
@@ -38,9 +43,13 @@ def main() -> None:
         roles = {node.name: node.role or "ordinary" for node in month.nodes}
         planted.update(roles.values())
         named.update(roles[each.node] for each in lemons)
-        right_part += sum(roles[o.node] in LEMONS and (roles[o.node] == "card") == bool(o.gpu) for o in lemons)
+        right_part += sum(
+            roles[o.node] in LEMONS and (roles[o.node] == "card") == bool(o.gpu) for o in lemons
+        )
         runs = len(month.output.attempts)
-        print(f"seed {seed}: {len(lemons)} named, from {runs:,} runs in {taken_s:.2f} CPU-seconds", flush=True)
+        print(
+            f"seed {seed}: {len(lemons)} named, from {runs:,} runs in {taken_s:.2f} CPU-seconds", flush=True
+        )
     print(f"\n{'Role':<12} {'Nodes':>6} {'Named':>6}")
     for role in sorted(planted, key=lambda each: (each not in LEMONS, each)):
         print(f"{role:<12} {planted[role]:>6,} {named[role]:>6,}")

@@ -72,7 +72,9 @@ class Month:
         at_ms, refs = START_MS - DAY_MS, map(node.gpu, range(GPUS))
         cards = tuple(GpuInfo(str(o.uuid), index=o.index, uuid=o.uuid, model=node.model) for o in refs)
         self.output.inventories.append(NodeGpus(node.name, at_ms, cards, None))
-        self.output.pool_changes.append(PoolChange(node.name, at_ms, (PoolGpus("main", node.model, "", GPUS),)))
+        self.output.pool_changes.append(
+            PoolChange(node.name, at_ms, (PoolGpus("main", node.model, "", GPUS),))
+        )
         self.output.nodes.append(NodeObserved(node.name, at_ms, self._healthy))
 
     def _times_ms(self, count: int) -> list[int]:
@@ -113,11 +115,16 @@ class Month:
             for number in range(GPUS):
                 self._fault(node.gpu(number), _CAUSES[number % 4], first_ms + number * MINUTE_MS, HOUR_MS)
         elif node.role in ("drills", "false"):
-            marks = {"drills": {"subject": node.name + DRILL_SUFFIX}, "false": {"resolution": "false_positive"}}
+            marks = {
+                "drills": {"subject": node.name + DRILL_SUFFIX},
+                "false": {"resolution": "false_positive"},
+            }
             for at_ms in self._times_ms(8):
                 self._fault(gpu, "Xid 79", at_ms, HOUR_MS, **marks[node.role])
 
-    def _run(self, nodes: list[Node], span_ms: tuple[int, int], user: str, workload: str, fails: bool) -> None:
+    def _run(
+        self, nodes: list[Node], span_ms: tuple[int, int], user: str, workload: str, fails: bool
+    ) -> None:
         gpus = {o.name: tuple(RunGpu(o.gpu(n), o.model) for n in range(GPUS)) for o in nodes}
         run, outcome = f"run-{len(self.output.attempts)}", "failed" if fails else "succeeded"
         attempt = past_attempt(CLUSTER, run, gpus, span_ms, outcome, user=user, workload=workload)  # type: ignore[arg-type]

@@ -1,7 +1,6 @@
 """The daily digest of the costliest waste. It is the only notification that has `info` incidents."""
 
 from datetime import UTC, datetime, time, timedelta
-from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -9,25 +8,28 @@ from msgspec.structs import replace
 from sqlalchemy import or_, select
 
 from schemas.incidents import PricedIncident, Severity
-from schemas.ledger import round_usd
 from schemas.summaries import SummaryEvent
 from schemas.text import counted, digest
 from sinks.alerts.routes import Routes
 from sinks.alerts.summaries import describe_waste, summarize
 from sinks.alerts.transaction import AlertTransaction
 from sinks.database import tables
+from sinks.incidents.losses import loss_between
 from sinks.settings import NotifySettings
 
-_DAY, _CENT = timedelta(days=1), Decimal("0.01")
+_DAY = timedelta(days=1)
+
+
+def last_time(clock: str, timezone: str, now: datetime, weekday: int | None = None) -> datetime:
+    """When it was last this time of day, as in "09:00", on that day of the week or on any."""
+    zone, at = ZoneInfo(timezone), time(*map(int, clock.split(":")))  # type: ignore[arg-type]
+    days = (now.astimezone(zone).date() - number * _DAY for number in range(15))
+    times = (datetime.combine(o, at, zone).astimezone(UTC) for o in days if weekday in (None, o.weekday()))
+    return next(each for each in times if each <= now)
 
 
 def last_due(settings: NotifySettings, now: datetime) -> datetime:
-    zone, at = ZoneInfo(settings.timezone), time(*map(int, settings.digest_at.split(":")))  # type: ignore[arg-type]
-    today = now.astimezone(zone).date()
-    times = (
-        datetime.combine(day, at, zone).astimezone(UTC) for day in (today, today - _DAY, today - 2 * _DAY)
-    )
-    return next(each for each in times if each <= now)
+    return last_time(settings.digest_at, settings.timezone, now)
 
 
 def send_digests(transaction: AlertTransaction, routes: Routes) -> None:
@@ -63,12 +65,7 @@ def _waste_of_the_day(transaction: AlertTransaction) -> list[PricedIncident]:
     found = []
     for state in transaction.connection.scalars(query.execution_options(yield_per=500)):
         incident = msgspec.convert(state, PricedIncident)
-        start, end = incident.started_at, incident.updated_at
-        share = (
-            1 if start >= since else max(end - since, timedelta()) / max(end - start, timedelta(seconds=1))
-        )
-        usd = round_usd(incident.wasted_usd * Decimal(share))
-        if usd >= _CENT and incident.resolution != "false_positive" and not incident.quieted_by:
+        if usd := loss_between(incident, since):
             found.append(replace(incident, wasted_usd=usd, evidence=(), own=None))
     return sorted(found, key=lambda each: (-each.wasted_usd, each.id))
 

@@ -22,7 +22,7 @@ def pull_back_future_times(
     """`was_set_back` is for a step that this process saw. Earlier ones show in what is stored."""
     now, pending = transaction.now, _delivery.state == "pending"
     soon, longest_lease = now + _CLOCK_ERROR, timedelta(seconds=2 * settings.timeout_s)
-    past = _channel.sent_at, _channel.failing_since, _channel.digest_at
+    past = _channel.sent_at, _channel.failing_since, _channel.digest_at, _channel.report_at
     signs = (
         or_(*(each > soon for each in past), _channel.not_before > now + _LONGEST_WAIT),
         _delivery.created_at > soon,

@@ -12,7 +12,7 @@ from schemas.clock import to_ms
 from schemas.incidents import PricedIncident, Severity
 from schemas.summaries import Occasion
 from schemas.text import digest
-from sinks.alerts.channels.base import Channel, Reason
+from sinks.alerts.channels.base import SCHEDULED, Channel, Reason
 from sinks.alerts.silences import Silences
 from sinks.alerts.summaries import Stage, summary_event
 from sinks.alerts.transaction import (
@@ -55,7 +55,7 @@ _Rows = Sequence[_Waiting]
 
 def is_stale(settings: NotifySettings, now: datetime) -> ColumnElement[bool]:
     return (_delivery.happened_at < now - timedelta(seconds=settings.stale_after_s)) & (
-        _delivery.reason != "digest"
+        _delivery.reason.not_in(SCHEDULED)
     )
 
 
@@ -207,7 +207,7 @@ class Grouper:
         """
         columns = _delivery.id, _delivery.key, _delivery.reason, _delivery.revision, _delivery.bundle
         query = select(*columns, is_unleased(self._transaction.now).label("idle")).where(
-            self._own, _delivery.state == "pending", _delivery.reason != "digest"
+            self._own, _delivery.state == "pending", _delivery.reason.not_in(SCHEDULED)
         )
         by_key: dict[str, list[_Waiting]] = defaultdict(list)
         for row in self._transaction.connection.execute(query.order_by(_delivery.id)):

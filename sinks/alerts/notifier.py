@@ -24,13 +24,14 @@ from sinks.alerts.sender import Sender
 from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.alerts.watchdog import Watchdog
+from sinks.alerts.weekly import ReportWriter, WeeklyReports
 from sinks.database import tables
 from sinks.database.connection import Database
 
 logger = logging.getLogger(__name__)
 
 _ROUTE_EVERY_S, _SEND_EVERY_S, _REVIEW_EVERY_S = 0.1, 0.5, 1
-_DATABASE_RETRY_S = 3
+_DATABASE_RETRY_S, _REPORT_EVERY_S = 3, 10
 # A drain that can't deliver must end, and leaves its rows for the next run.
 _DRAIN_FAILURES, _DRAIN_WAIT_S = 4, 60
 # Routing that has stood still this long isn't alive.
@@ -40,7 +41,13 @@ _CLOCK_STEP_S = 10
 
 
 class Notifier:
-    def __init__(self, database: Database, routes: Routes, topic: Channel | None = None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        routes: Routes,
+        topic: Channel | None = None,
+        write_report: ReportWriter | None = None,
+    ) -> None:
         self._database = database
         self._routes = routes
         self._settings = settings = routes.settings
@@ -51,6 +58,7 @@ class Notifier:
         self._review = Review(routes)
         self._watchdog = Watchdog(settings, [each.name for each in sent_to])
         self.storage = StorageAlarm(routes)
+        self.reports = write_report and WeeklyReports(database, routes, write_report)
         self._has_routed = False
         # The wall clock less the monotonic one, which changes when the wall clock is set.
         self._clock_offset_s: float | None = None
@@ -74,6 +82,8 @@ class Notifier:
             for sender in self.senders:
                 tasks.create_task(_repeat(partial(self._send, sender), stop, _SEND_EVERY_S, sender.wake))
             tasks.create_task(_repeat(self.storage.step, stop, _SEND_EVERY_S))
+            if self.reports:
+                tasks.create_task(_repeat(self.reports.step, stop, _REPORT_EVERY_S))
             if self._settings.heartbeat_url:
                 tasks.create_task(self._beat(stop))
 

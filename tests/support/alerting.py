@@ -97,8 +97,8 @@ class Fleet:
         """Let that long pass, and then `notify` do all that is due."""
         self.skip(seconds)
         if self._notifying is None:
-            routes = make_routes(load_settings(self._file, {}, {}).notify)
-            self._notifying = open_notifier(self.database, routes)
+            settings = load_settings(self._file, {}, {})
+            self._notifying = open_notifier(self.database, make_routes(settings.notify), settings=settings)
             self.notifier = self._loop.run_until_complete(self._notifying.__aenter__())
         while self.notifier.decide():
             pass

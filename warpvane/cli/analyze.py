@@ -17,6 +17,7 @@ from schemas.text import counted
 from stream_jobs.runner import MemoryRun
 from warpvane.cli.shared import prometheus, prometheus_options
 from warpvane.cli.shared.options import ConfigOption, JsonOption, PriceOption, print_json, settings_from, warn
+from warpvane.cli.shared.pages import check_page, write_page
 from warpvane.cli.shared.progress import with_progress
 from warpvane.cli.shared.recordings import (
     DEFAULT_CLUSTER,
@@ -83,7 +84,7 @@ def analyze(
         # Imported late, since it brings Pillow with it.
         from warpvane.reports.html.evidence_history import FullEvidenceRun
 
-        _check_page(html)
+        check_page(html)
         runner = FullEvidenceRun
     options = read_options(timezone, columns, interval, node, gpu_model, boot_time, date_order)
     flags = prometheus.Flags(since, until, step, match, token_file, user, password_file, tenant, ca_file)
@@ -107,7 +108,7 @@ def analyze(
         infos = [(node, info) for node, info, _ in recording.gpus]
         with closing(with_progress("Charting", recording.records(), recording.span_ms)) as again:
             page = render_report(result, recording.span_ms, sources, notes, infos, again)
-        _write_page(html, page)
+        write_page(html, page)
     if as_json:
         print_json(result)
     else:
@@ -128,21 +129,3 @@ def _piped() -> list[Path]:
 
 def _short_name(file: Path) -> str:
     return "standard input" if file == STANDARD_INPUT else file.name or str(file)
-
-
-def _check_page(page: Path) -> None:
-    """Runs before the reading, which may be long. In `--html gpus.csv` the page's name was left out."""
-    try:
-        if page.is_dir() or not os.access(page if page.exists() else page.parent, os.W_OK):
-            raise UserError(f"--html {page}: a file can't be written there")
-        if page.is_file() and page.stat().st_size and page.suffix.lower() not in (".html", ".htm"):
-            raise UserError(f"--html would overwrite {page}; name the page, as in --html report.html")
-    except OSError as error:
-        raise UserError(f"--html {page}: {error.strerror}") from error
-
-
-def _write_page(page: Path, text: str) -> None:
-    try:
-        page.write_text(text, "utf-8", "replace")
-    except OSError as error:
-        raise UserError(f"--html {page}: {error.strerror}") from error

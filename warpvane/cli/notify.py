@@ -97,7 +97,7 @@ def _test(settings: Settings, topic_too: bool) -> list[str]:
 
 async def _notify(database: Database, routes: Routes, settings: Settings, drain: bool) -> list[str]:
     topic = AnomalyTopic(settings.kafka) if settings.notify.publish_anomalies else None
-    async with open_notifier(database, routes, topic) as notifier:
+    async with open_notifier(database, routes, topic, settings) as notifier:
         if settings.notify.shadow:
             logger.warning("in shadow mode: nothing is sent")
         else:

@@ -218,7 +218,7 @@ async def _watch(
     prices, stop = settings.price_list(), stop_on_signal(duration_s)
     feed = terminal.IncidentFeed(terminal.new_console(), prices, partial(why_quieted, database))
     async with (
-        open_notifier(database, routes) as notifier,
+        open_notifier(database, routes, settings=settings) as notifier,
         notifier.in_background(),
         answering_buttons(database, routes, settings),
     ):

@@ -121,7 +121,9 @@ def _incident_traces(connection: Connection, since: datetime, until_ms: int) -> 
         .outerjoin(alert, alert.c.id == row.caused_by)
         .where(row.blame.in_(("hardware", "driver")), row.severity != Severity.INFO.value)
         .where(row.kind.not_in((*WATCHDOG_KINDS, *NOTICE_KINDS, _PATTERN_KIND)))
-        .where(or_(row.resolved_at.is_(None), row.resolved_at >= since), row.started_at < to_datetime(until_ms))
+        .where(
+            or_(row.resolved_at.is_(None), row.resolved_at >= since), row.started_at < to_datetime(until_ms)
+        )
     )
     for state, alert_kind, alert_resolution in connection.execute(query):
         incident = _DECODER.decode(state)

@@ -31,7 +31,9 @@ _CARDS_SHARE = 0.7
 Shows = Callable[[str, str], bool]
 
 
-def find_ranking(database: Database, since: datetime, until: datetime, settings: DetectionSettings) -> Ranking:
+def find_ranking(
+    database: Database, since: datetime, until: datetime, settings: DetectionSettings
+) -> Ranking:
     with database.transaction(write=False) as connection:
         return rank_nodes(connection, Span(max(to_ms(since), DAY_MS), max(to_ms(until), DAY_MS)), settings)
 
@@ -84,7 +86,9 @@ def _culprit(record: Record) -> FailingGpu | None:
 def as_rank(record: Record) -> NodeRank:
     tests, gpu = record.tests, _culprit(record)
     expected = tests["failures"].expected if tests else None
-    hours_out = None if expected is None or record.usual_hours_out is None else expected * record.usual_hours_out
+    hours_out = (
+        None if expected is None or record.usual_hours_out is None else expected * record.usual_hours_out
+    )
     failures = [*record.own_failures, *(record.card.failures if gpu and record.card else ())]
     ids = dict.fromkeys(each.first.incident_id for each in sorted(failures, key=lambda o: -o.at_ms))
     shares = record.by_owner.values()
@@ -138,8 +142,12 @@ def _models(records: Sequence[Record]) -> Iterator[ModelReliability]:
 
 
 def repair_times(nodes: Sequence[ServedNode], period: Span) -> RepairTimes:
-    outages = [(node, each) for node in nodes for each in node.outages if each.is_failure and not each.has_left]
-    returned_s = [(o.end_ms - o.start_ms) / 1000 for _, o in outages if o.end_ms and o.end_ms >= period.start_ms]
+    outages = [
+        (node, each) for node in nodes for each in node.outages if each.is_failure and not each.has_left
+    ]
+    returned_s = [
+        (o.end_ms - o.start_ms) / 1000 for _, o in outages if o.end_ms and o.end_ms >= period.start_ms
+    ]
     waiting_s = [max(node.period.end_ms - o.start_ms, 0) / 1000 for node, o in outages if o.end_ms is None]
     return RepairTimes(Durations.of(returned_s), len(waiting_s), _rounded(max(waiting_s, default=None), 0))
 
@@ -152,10 +160,14 @@ def _notes(ranking: Ranking, records: Sequence[Record]) -> Iterator[str]:
         )
     first_ms: dict[str, int] = {}
     for each in records:
-        first_ms[each.key[0]] = min(first_ms.get(each.key[0], ranking.period.end_ms), each.node.stays[0].start_ms)
+        first_ms[each.key[0]] = min(
+            first_ms.get(each.key[0], ranking.period.end_ms), each.node.stays[0].start_ms
+        )
     known_ms = ranking.runs_known_from_ms
     if unknown := sorted(first_ms.keys() - known_ms.keys()):
         yield f"No run is stored for {listed(unknown)}, so load and failed jobs are unknown there."
-    if late := sorted(name for name in first_ms.keys() & known_ms if known_ms[name] > first_ms[name] + DAY_MS):
+    if late := sorted(
+        name for name in first_ms.keys() & known_ms if known_ms[name] > first_ms[name] + DAY_MS
+    ):
         day = to_datetime(max(known_ms[name] for name in late))
         yield f"Load and failed jobs in {listed(late)} are known only from {day:%Y-%m-%d}, when stored runs begin."

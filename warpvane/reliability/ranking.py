@@ -14,7 +14,7 @@ from warpvane.reliability.failures import Failure, find_failures
 from warpvane.reliability.models import Finding
 from warpvane.reliability.runs import Runs, Share, read_runs
 from warpvane.reliability.service import NodeKey, ServedNode, Span, read_nodes
-from warpvane.reliability.statistics import Floats, adjusted, chance_of, compare
+from warpvane.reliability.statistics import Floats, adjusted, chance_among, chance_of, compare
 
 # The share of named lemons that may be chance, if the model of sound nodes is right. It never quite is.
 FALSE_DISCOVERY_RATE = 0.05
@@ -131,7 +131,7 @@ def _test(records: list[Record], cards: list[Card]) -> None:
     # Peers whose jobs happen to be sound don't lower what this node's own jobs lead one to expect.
     jobs = jobs._replace(expected=np.maximum(jobs.expected, explained))
     is_pattern = (failed >= LEAST_FAILURES) & (column(o.failing_owners for o in records) >= _LEAST_OWNERS)
-    job_chances = np.where(is_pattern, chance_of(failed, *jobs), 1)
+    job_chances = np.where(is_pattern, chance_among(failed, column(o.tried for o in shares), *jobs), 1)
 
     loads, hours_out = per_group(held, gpu_hours), column(o.node.hours_out_after_failures for o in records)
     for n, (record, usual_hours_out) in enumerate(zip(records, per_group(hours_out, counts), strict=True)):
@@ -146,7 +146,7 @@ def _test(records: list[Record], cards: list[Card]) -> None:
 def _without_worst_owner(by_owner: Mapping[str, Share]) -> Share:
     """One person's failures prove nothing about a node, however many they are."""
     rest = sorted(by_owner.values(), key=lambda each: each.failed - each.expected)[:-1]
-    return Share(sum(each.failed for each in rest), sum(each.expected for each in rest))
+    return Share(*map(sum, zip(Share(0, 0, 0), *rest, strict=True)))
 
 
 def _test_cards(records: list[Record], cards: list[Card], spread: Floats) -> None:

@@ -44,12 +44,16 @@ class _Verdict(Struct):
     blamed_nodes: tuple[str, ...] = ()
 
 
-_decode_attempt, _decode_verdict = msgspec.json.Decoder(_Attempt).decode, msgspec.json.Decoder(_Verdict).decode
+_decode_attempt, _decode_verdict = (
+    msgspec.json.Decoder(_Attempt).decode,
+    msgspec.json.Decoder(_Verdict).decode,
+)
 
 
 class Share(NamedTuple):
-    """An owner's failed runs on a node, and how many its workloads' own rates of failure would give."""
+    """An owner's runs on a node, those that failed, and how many would at its workloads' own rates."""
 
+    tried: float
     failed: float
     expected: float
 
@@ -128,6 +132,6 @@ def _add_shares(runs: Runs, tried: dict[_Trial, float], failed: dict[_Trial, flo
         rates[group] = (failures[group] + _PRIOR_RUNS * prior) / (tries[group] + _PRIOR_RUNS)
     for trial, share in tried.items():
         own = runs.by_owner[trial.node]
-        count, expected = own.get(trial.owner, (0, 0))
+        size, count, expected = own.get(trial.owner, (0, 0, 0))
         rate = rates[trial.node[0], trial.owner, trial.workload]
-        own[trial.owner] = Share(count + failed.get(trial, 0), expected + share * rate)
+        own[trial.owner] = Share(size + share, count + failed.get(trial, 0), expected + share * rate)

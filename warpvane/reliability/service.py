@@ -74,13 +74,17 @@ def read_nodes(connection: Connection, period: Span) -> dict[NodeKey, ServedNode
     heard_ms = dict(connection.execute(select(cluster.name, cluster.last_time_ms)).tuples().all())
     changes = defaultdict(list)
     query = select(row.cluster, row.node, row.changed_at, row.holdings).order_by(row.changed_at)
-    for name, node, at, holdings in connection.execute(query.where(row.changed_at < to_datetime(period.end_ms))):
+    for name, node, at, holdings in connection.execute(
+        query.where(row.changed_at < to_datetime(period.end_ms))
+    ):
         changes[name, node].append((to_ms(at), holdings))
     nodes: dict[NodeKey, ServedNode] = {}
     for key, own in changes.items():
         known = period.within(Span(0, heard_ms.get(key[0]) or period.end_ms))
         ends_ms = [*(at_ms for at_ms, _ in own[1:]), known.end_ms]
-        held = [(Span(at_ms, end_ms).within(known), o) for (at_ms, o), end_ms in zip(own, ends_ms, strict=True)]
+        held = [
+            (Span(at_ms, end_ms).within(known), o) for (at_ms, o), end_ms in zip(own, ends_ms, strict=True)
+        ]
         if held := [(stay, holdings) for stay, holdings in held if holdings and stay.length_ms]:
             last = held[-1][1]
             pool, model, *_ = max(last, key=lambda each: each[3])

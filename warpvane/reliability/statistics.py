@@ -33,6 +33,14 @@ def chance_of(count: Floats, expected: Floats, spread: Floats) -> Floats:
     return np.where(count > expected, chance, 1.0)
 
 
+def chance_among(count: Floats, tries: Floats, expected: Floats, spread: Floats) -> Floats:
+    """That at least `count` of `tries` fail, by a binomial test of as many fewer as the spread calls for."""
+    rate = np.minimum(expected / np.maximum(tries, 1e-9), 0.999)
+    design_effect = 1 + spread * expected / (1 - rate)
+    chance = betainc(np.maximum(count, 1e-9) / design_effect, (tries - count) / design_effect + 1, rate)
+    return np.where(count > expected, chance, 1.0)
+
+
 def _log_likelihood(count: Floats, mean: Floats, spread: float) -> Floats:
     """Of a negative binomial variable, less a term that depends only on the count."""
     shape = 1 / spread
@@ -40,7 +48,9 @@ def _log_likelihood(count: Floats, mean: Floats, spread: float) -> Floats:
     return np.asarray(gammaln(count + shape) - gammaln(shape) + odds)
 
 
-def compare(count: Floats, exposures: list[Floats], group: NDArray[np.intp], least_spread: float) -> Comparison:
+def compare(
+    count: Floats, exposures: list[Floats], group: NDArray[np.intp], least_spread: float
+) -> Comparison:
     """What the other nodes of each one's group lead one to expect of it.
 
     Of several kinds of exposure, each node gets the one that expects most of it. So it does no harm that

@@ -20,7 +20,9 @@ def about(value: float) -> str:
 
 
 def worded(rank: NodeRank, record: Record) -> NodeRank:
-    return replace(rank, evidence=tuple(_evidence(rank, record)), action=_action(rank) if rank.is_lemon else "")
+    return replace(
+        rank, evidence=tuple(_evidence(rank, record)), action=_action(rank) if rank.is_lemon else ""
+    )
 
 
 def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
@@ -66,7 +68,9 @@ def _action(rank: NodeRank) -> str:
     diagnose = vendor_of(rank.model).commands.diagnose
     if gpu := rank.gpu:
         name = gpu.serial or gpu.uuid
-        record = f" `warpvane gpu {name}` prints its record for the vendor." if name and _is_plain(name) else ""
+        record = (
+            f" `warpvane gpu {name}` prints its record for the vendor." if name and _is_plain(name) else ""
+        )
         return f"Drain the node and replace GPU {gpu.label}; another reset is unlikely to last.{record}"
     if rank.findings == ("failed_jobs",):
         return (

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ from sinks.incidents.rows import as_event
 from sinks.settings import ChannelSettings, NotifySettings
 from warpvane.links import with_service_links
 from warpvane.names import ALL_KINDS, check_known
+from warpvane.services.weekly_report import weekly_message
 from warpvane.settings.all import Settings
 
 
@@ -54,12 +56,15 @@ def make_routes(settings: NotifySettings) -> Routes:
 
 @asynccontextmanager
 async def open_notifier(
-    database: Database, routes: Routes, topic: Channel | None = None
+    database: Database, routes: Routes, topic: Channel | None = None, settings: Settings | None = None
 ) -> AsyncIterator[Notifier]:
+    """The weekly report needs `settings`, for its prices."""
     async with AsyncExitStack() as stack:
         for channel in filter(None, [*routes.channels, topic]):
             stack.push_async_callback(channel.close)
-        yield Notifier(database, routes, topic)
+        yield Notifier(
+            database, routes, topic, partial(weekly_message, database, settings) if settings else None
+        )
 
 
 async def try_channels(settings: Settings, topic_too: bool) -> list[Trial]:

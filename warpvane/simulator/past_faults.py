@@ -61,7 +61,9 @@ def past_outage(
     if incident:
         yield NodeObserved(node, start_ms - MINUTE_MS, Observation(**same))
     reason = "It was closed to new work."
-    yield NodeObserved(node, start_ms, Observation(**same, is_closed=True, closed_by="on-call", reason=reason))
+    yield NodeObserved(
+        node, start_ms, Observation(**same, is_closed=True, closed_by="on-call", reason=reason)
+    )
     yield NodeObserved(node, end_ms, healthy)
 
 

@@ -24,6 +24,7 @@ from warpvane.web.access import Access, Identity
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.goodput import GoodputCache
 from warpvane.web.views.plans import Plans
+from warpvane.web.views.rankings import Rankings
 from warpvane.web.views.view_cache import ViewCache
 
 PREFIX = "/api/v1"
@@ -50,6 +51,7 @@ class Services:
     goodput: GoodputCache
     simulated: bool
     actions: Actions
+    rankings: Rankings
 
 
 def _services(request: Request) -> Services:

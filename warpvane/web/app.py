@@ -34,6 +34,7 @@ from warpvane.web.routes import (
     incidents,
     lessons,
     nodes,
+    report,
     runs,
     session,
     workloads,
@@ -42,16 +43,18 @@ from warpvane.web.sign_in_link import SignInLink
 from warpvane.web.views.fleet import NotFoundError
 from warpvane.web.views.goodput import GoodputCache
 from warpvane.web.views.plans import Plans
+from warpvane.web.views.rankings import Rankings
 from warpvane.web.views.view_cache import ViewCache
 
 STATIC = Path(__file__).with_name("static")
 _ROUTES = [
     each.routes
-    for each in (session, fleet, workloads, runs, nodes, gpus, incidents, lessons, cost, goodput, actions)
+    for each in (session, fleet, workloads, runs, nodes, gpus, incidents, lessons, cost, goodput, report, actions)
 ]
 # The browser's router draws each of these, so they all get index.html.
 _PAGES = (
     "/ /pool /incidents /incidents/{id} /nodes /node /gpus /gpu /workload /cost /goodput /capacity /audit"
+    " /report"
 )
 # An upgrade must show at once, and asking whether a file has changed costs little.
 _REVALIDATE = {"cache-control": "no-cache"}
@@ -71,7 +74,8 @@ def open_services(
     warn_of_unknown_projects(settings.web, projects)
     prices, access = settings.price_list(), Access(settings.web, link, projects)
     kept = ViewCache(database, prices), Plans(database, prices), GoodputCache()
-    return Services(database, settings, prices, access, *kept, simulated, Actions(database, settings))
+    rankings = Rankings(database, settings.detection)
+    return Services(database, settings, prices, access, *kept, simulated, Actions(database, settings), rankings)
 
 
 async def _refuse(_: Request, error: Exception) -> Response:

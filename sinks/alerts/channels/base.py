@@ -12,10 +12,14 @@ CLOUD_EVENT_TYPE = "application/cloudevents+json"
 
 # Why something is sent. An `update` notifies people and an `edit` doesn't.
 # An `event` is any revision, for programs.
-Reason = Literal["alert", "update", "edit", "reminder", "acknowledged", "resolved", "digest", "event"]
+Reason = Literal[
+    "alert", "update", "edit", "reminder", "acknowledged", "resolved", "digest", "report", "event"
+]
 FOR_PEOPLE: frozenset[Reason] = frozenset(
-    ("alert", "update", "reminder", "acknowledged", "resolved", "digest")
+    ("alert", "update", "reminder", "acknowledged", "resolved", "digest", "report")
 )
+# These come at set times, and are never too late or held in a group.
+SCHEDULED: tuple[Reason, ...] = ("digest", "report")
 Direct = Literal["instead", "as_well"]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from schemas.endings import is_recovery
 from schemas.incidents import LinkedEvent, PricedIncident, Severity
-from schemas.summaries import Brief, SummaryEvent
+from schemas.summaries import Brief, Summary, SummaryEvent
 from schemas.text import counted
 from sinks.alerts.channels import owner_wording, wording
 from sinks.alerts.channels.base import Notice
@@ -171,6 +171,8 @@ def _action(incident: PricedIncident) -> Json:
 
 
 def _summary(event: SummaryEvent, report: FaultReport) -> list[Json]:
+    if event.type == "warpvane.report":
+        return [_weekly_report(event.data)]
     summary, is_digest = event.data, event.type == "warpvane.digest"
     mark = _DONE if all(is_recovery(each.resolution) for each in summary.incidents) else _CLOSED
     if summary.open_count or is_digest:
@@ -189,6 +191,19 @@ def _summary(event: SummaryEvent, report: FaultReport) -> list[Json]:
     if hints:
         blocks.append({"type": "context", "elements": [_plain(hint) for hint in hints]})
     return _with_faults(title, summary.summary, blocks, report)
+
+
+def _weekly_report(summary: Summary) -> Json:
+    title = wording.occasion(summary)
+    blocks = [_header(title), _section(summary.summary)]
+    for section in summary.sections:
+        heading, lines = section.title, section.lines
+        # A line is cut by itself, so that one long name doesn't push out the lines after it.
+        most = max(_TEXT_CHARS // len(lines) - 1, 1)
+        blocks.append({"type": "context", "elements": [_marked_up(f"*{heading}*")]})
+        blocks.append(_section("\n".join(wording.shorten(each, most) for each in lines)))
+    blocks.append({"type": "context", "elements": [_plain("In full: warpvane report --since 7d")]})
+    return _whole(f"{title}. {summary.summary}", blocks)
 
 
 def _brief(brief: Brief, in_digest: bool) -> list[Json]:

@@ -33,6 +33,7 @@ _OCCASIONS = {
     "backlog": "Delayed alerts",
     "reminder": "Still open",
     "digest": "GPU waste in the last day",
+    "report": "Weekly GPU report",
 }
 
 

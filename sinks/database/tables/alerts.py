@@ -91,6 +91,8 @@ channels = Table(
     Column("last_error", Text),
     # Since when the senders' settings have lacked it.
     Column("missing_since", Instant),
+    # When it was last sent the weekly report, or began to wait for its first.
+    Column("report_at", Instant),
 )
 
 silences = Table(

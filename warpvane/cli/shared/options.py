@@ -90,6 +90,7 @@ SinceOption = Annotated[
 ]
 UntilOption = Annotated[str | None, typer.Option(metavar="TIME", help="Before this time or age.")]
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -146,6 +147,19 @@ def parse_period(
     if start and end and start >= end:
         raise UserError("--since must be before --until")
     return start, end
+
+
+def past_period(
+    since: str | None, until: str | None, usual: timedelta, zone: tzinfo = UTC
+) -> tuple[datetime, datetime]:
+    """It ends now at the latest, and without `since` it has the `usual` length."""
+    (start, end), now = parse_period(since, until, zone), datetime.now(UTC)
+    end = min(end or now, now)
+    if start and start >= end:
+        raise UserError(f"--since {since!r} is in the future")
+    if end < _EPOCH + usual:
+        raise UserError(f"--until {until!r} is before anything can have been stored")
+    return max(start or end - usual, _EPOCH), end
 
 
 def who(by: str | None) -> str:

@@ -1,12 +1,8 @@
 """The whole page: the verdict first, then what supports it."""
 
-import base64
-import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from importlib.metadata import version
-from importlib.resources import files
 
 from schemas.clock import to_datetime
 from schemas.events import GpuInfo, Record
@@ -21,7 +17,7 @@ from warpvane.reports.html.goodput import goodput_section
 from warpvane.reports.html.hardware import Inventory, gpu_section, xid_table
 from warpvane.reports.html.incidents import Card, charted, incident_card, incident_table, lane, place
 from warpvane.reports.html.readings import read_panels
-from warpvane.reports.html.rendering import TEMPLATES
+from warpvane.reports.html.rendering import TEMPLATES, page_frame
 from warpvane.reports.html.tables import Table
 from warpvane.reports.html.wording import anchor, in_words
 from warpvane.reports.terminal import (
@@ -69,7 +65,7 @@ def render_report(
         return incident_card(incident, symptoms[incident.id], inventory, docs_url, data_end, panels)
 
     counts = Counter(alert.severity for alert in alerts)
-    notes, style = list(dict.fromkeys(notes)), _style()
+    notes = list(dict.fromkeys(notes))
     page = TEMPLATES.get_template("page.html").render(
         analysis=analysis,
         verdict=verdict(alerts, analysis.cost.currency),
@@ -94,18 +90,9 @@ def render_report(
         max_sources=MAX_SOURCES,
         notes=[_without_folders(each, sources) for each in notes[:MAX_NOTES]],
         notes_left_out=len(notes[MAX_NOTES:]),
-        style=style,
-        style_sha256=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-        version=version("warpvane"),
+        **page_frame(),
     )
     return f"{page}\n"
-
-
-def _style() -> str:
-    """On one line, so that its hash still holds after mail or git has changed the line endings."""
-    sheets = ("web/static/css/theme.css", "reports/html/report.css")
-    css = "".join(files("warpvane").joinpath(each).read_text("utf-8") for each in sheets)
-    return " ".join(re.sub(r"(?s)/\*.*?\*/", "", css).split())
 
 
 def _timeline(alerts: Sequence[PricedIncident], gaps: Sequence[Gap], span_ms: tuple[int, int]) -> LanesChart:

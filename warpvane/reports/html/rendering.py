@@ -1,7 +1,11 @@
 """Fills in the templates. Each value is cut, cleaned and escaped, so no name can become markup."""
 
+import base64
+import hashlib
 import re
 from collections.abc import Iterator
+from importlib.metadata import version
+from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from jinja2.ext import Extension
@@ -49,3 +53,17 @@ TEMPLATES.filters |= {
 }
 TEMPLATES.filters["thousands"] = "{:,}".format
 TEMPLATES.tests["dated"] = is_dated
+
+
+def page_frame() -> dict[str, str]:
+    """What head.html and a page's footer need."""
+    style = _style()
+    style_sha256 = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return {"style": style, "style_sha256": style_sha256, "version": version("warpvane")}
+
+
+def _style() -> str:
+    """On one line, so that its hash still holds after mail or git has changed the line endings."""
+    sheets = ("web/static/css/theme.css", "reports/html/report.css")
+    css = "".join(files("warpvane").joinpath(each).read_text("utf-8") for each in sheets)
+    return " ".join(re.sub(r"(?s)/\*.*?\*/", "", css).split())

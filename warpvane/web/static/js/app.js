@@ -18,10 +18,11 @@ import { Node } from "./pages/node.js";
 import { Nodes } from "./pages/nodes.js";
 import { Overview } from "./pages/overview.js";
 import { Pool } from "./pages/pool.js";
+import { Report } from "./pages/report.js";
 import { SignIn } from "./pages/sign_in.js";
 import { Workload } from "./pages/workload.js";
 
-const PAGES = { "": Overview, pool: Pool, incidents: Incidents, nodes: Nodes, node: Node, gpus: Gpus, gpu: Gpu, workload: Workload, cost: Cost, goodput: Goodput, capacity: Capacity, audit: Audit };
+const PAGES = { "": Overview, pool: Pool, incidents: Incidents, nodes: Nodes, node: Node, gpus: Gpus, gpu: Gpu, workload: Workload, cost: Cost, goodput: Goodput, capacity: Capacity, report: Report, audit: Audit };
 const RETRY_MS = 5000;
 
 /** One page's fault must not take the header, and so the way out, with it. */

@@ -4,6 +4,7 @@ import { UNFILTERED, gpuLink, incidentLink, link, poolLink, useRoute } from "../
 import { apiUrl, useApi } from "../data.js";
 import * as say from "../format.js";
 import { Command, Facts, Heading, IncidentTag, Loaded, Panel, Prose, Stale, Time } from "../parts/widgets.js";
+import { NodeReliability } from "../parts/lemons.js";
 import { NodeState } from "../parts/node_state.js";
 import { Table } from "../parts/table.js";
 
@@ -38,6 +39,7 @@ function Detail({ detail }) {
             ["What is wrong", (fault) => html`<${Prose} text=${fault.summary} />`, "wide plain"],
           ]} />
         <//>
+        <${NodeReliability} cluster=${cluster} node=${node} />
         <${Panel} title="History"><${History} detail=${detail} /><//>
       </div>
       <div class="stack">

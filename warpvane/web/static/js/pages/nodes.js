@@ -4,6 +4,7 @@ import { nodeLink, poolLink, useRoute } from "../router.js";
 import { useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Heading, Prose, Search, Stale, Tabs, Time } from "../parts/widgets.js";
+import { FleetReliability } from "../parts/lemons.js";
 import { NodeState, STATE_TONES } from "../parts/node_state.js";
 import { PagedTable } from "../parts/table.js";
 
@@ -34,5 +35,5 @@ export function Nodes() {
         ["Since", (node) => html`<${Time} at=${node.since} />`],
         ["Out for", (node) => say.ageIn(node.cluster, node.out_since), "number"],
       ]} />
-    </section></div>`;
+    </section><${FleetReliability} /></div>`;
 }

@@ -7,7 +7,7 @@ import { Account } from "./account.js";
 import { Alarms, Select } from "./widgets.js";
 import { themeChanged } from "./chart.js";
 
-const PAGES = [["/", "Overview"], ["/pool", "Pools"], ["/incidents", "Incidents"], ["/nodes", "Nodes"], ["/gpus", "GPUs"], ["/cost", "Cost"], ["/goodput", "Goodput"], ["/capacity", "Capacity"], ["/audit", "Audit"]];
+const PAGES = [["/", "Overview"], ["/pool", "Pools"], ["/incidents", "Incidents"], ["/nodes", "Nodes"], ["/gpus", "GPUs"], ["/cost", "Cost"], ["/goodput", "Goodput"], ["/capacity", "Capacity"], ["/report", "Report"], ["/audit", "Audit"]];
 const SECTIONS = { "/node": "/nodes", "/gpu": "/gpus", "/workload": "/pool" };
 // These stay current when clusters go quiet, which is when someone is paged to read them.
 const RECORDS = ["/incidents", "/audit"];
