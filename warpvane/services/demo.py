@@ -10,16 +10,20 @@ from msgspec.structs import replace
 
 from schemas.clock import MINUTE_MS
 from schemas.incidents import Change
-from schemas.store import Checkpoint, Commit, Lag, Output
+from schemas.store import Checkpoint, Commit, Lag
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore
 from sinks.ledger.billing import PoolRule
+from sinks.ledger.prices import Prices
 from stream_jobs.runner import ClusterRunner
+from warpvane.services.demo_past import write_answered
 from warpvane.settings.all import Settings
 from warpvane.simulator.collector import records
 from warpvane.simulator.demo_fleet.build import build_world
 from warpvane.simulator.demo_fleet.past import past_baselines, past_ledger, past_pools, past_run_times
+from warpvane.simulator.demo_fleet.past_troubles import PastTroubles
 from warpvane.simulator.demo_fleet.plan import DEMO_CLUSTERS, HISTORY_MINUTES, DemoCluster
+from warpvane.simulator.world import World
 
 # A commit costs as much as some minutes of samples do.
 _FAST_STEP_MS = 15 * MINUTE_MS
@@ -39,11 +43,14 @@ def _now_ms() -> int:
     return time.time_ns() // 10**6
 
 
-def _write_past(store: SqlStore, site: DemoCluster, seed: int, until_ms: int) -> None:
+def _write_past(database: Database, prices: Prices, site: DemoCluster, world: World, seed: int) -> None:
+    store, until_ms = SqlStore(database, prices), world.spec.start_ms
     ledger = list(past_ledger(site, seed, until_ms))
-    output = Output(
-        ledger=ledger, run_times=list(past_run_times(ledger)), pool_changes=list(past_pools(site, until_ms))
-    )
+    troubles = PastTroubles(site, world, ledger, until_ms)
+    # First, since the runs' failures are put down to them.
+    write_answered(database, prices, troubles.incidents)
+    output = replace(troubles.output, ledger=ledger, pool_changes=list(past_pools(site, until_ms)))
+    output.run_times += past_run_times(ledger)
     learned = Checkpoint(0, b"", list(past_baselines(site, ledger, until_ms)))
     store.commit(Commit(site.cluster, store.claim(site.cluster).epoch, 0, 0, None, output, [], learned))
 
@@ -61,9 +68,9 @@ class DemoPlayer:
         self._show, self._now_ms = show, now_ms
         self._store = SqlStore(database, settings.price_list())
         self.start_ms = self._played_ms = (now_ms() // MINUTE_MS - HISTORY_MINUTES) * MINUTE_MS
-        for site in DEMO_CLUSTERS:
-            _write_past(self._store, site, seed, self.start_ms)
         self.worlds = [build_world(site, seed, self.start_ms) for site in DEMO_CLUSTERS]
+        for site, world in zip(DEMO_CLUSTERS, self.worlds, strict=True):
+            _write_past(database, settings.price_list(), site, world, seed)
         self._runners = [
             ClusterRunner(site.cluster, self._store, settings.detection) for site in DEMO_CLUSTERS
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from schemas.clock import MINUTE_MS, to_datetime
+from schemas.clock import to_datetime, to_ms
 from schemas.incidents import Fault, GpuRef, Incident, Severity, name_gpus
 from schemas.nodes import NodeObserved, Observation, ObservedFault
 from schemas.runs import Attempt, Exit, Outcome, RunGpu
@@ -16,22 +16,28 @@ FAULTS = {
     "Xid 74": ("xid", "had a fatal NVLink error (Xid 74)"),
     "Xid 119": ("xid", "stopped answering its driver (Xid 119)"),
     "power brake": ("throttling", "was slowed by a power brake"),
+    "hang": ("hang", "stopped working, and the job's other ranks waited for it"),
 }
-_ACTION = "Drain the node and reboot it. If the fault comes back, have the card inspected."
+_EXITS = {"failed": ("Error", 1), "succeeded": ("Completed", 0)}
+_ACTIONS = {
+    "xid": "Drain the node and reboot it. If the fault comes back, have the card inspected.",
+    "throttling": "Check the node's power supplies and their cables.",
+    "hang": "Take a stack trace of that rank, and restart the job from its last checkpoint.",
+}
 
 
 def past_fault(cluster: str, gpu: GpuRef, cause: str, at_ms: int, end_ms: int, **fields: Any) -> Incident:
-    """A critical hardware fault that has ended. `fields` replace the incident's own."""
+    """An incident that has ended. `fields` replace the incident's own."""
     (kind, what), id = FAULTS[cause], digest(cluster, gpu, cause, at_ms)
     began, known, ended = to_datetime(at_ms), to_datetime(at_ms + 5_000), to_datetime(end_ms)
     shared: dict[str, Any] = {
         "kind": kind,
         "gpus": (gpu,),
-        "severity": Severity.CRITICAL,
-        "blame": "hardware",
-        "cause": cause,
+        "severity": Severity.WARNING if kind == "throttling" else Severity.CRITICAL,
+        "blame": "application" if kind == "hang" else "hardware",
+        "cause": None if kind == "hang" else cause,
         "summary": f"{name_gpus([gpu])} {what}.",
-        "action": _ACTION,
+        "action": _ACTIONS[kind],
         "started_at": began,
         "raised_at": known,
         "resolved_at": ended,
@@ -46,7 +52,7 @@ def past_fault(cluster: str, gpu: GpuRef, cause: str, at_ms: int, end_ms: int, *
         "opened_at": known,
         "alerted_at": known,
         "updated_at": ended,
-        "resolution": "rebooted",
+        "resolution": "rebooted" if kind == "xid" else "recovered",
         "faults": (Fault(incident_id=id, node=gpu.node, **shared),),
     }
     return Incident(**shared | usual | fields)
@@ -59,7 +65,7 @@ def past_outage(
     faults = (ObservedFault(incident.id, incident.kind, True, incident.summary),) if incident else ()
     same: dict[str, Any] = {"scheduler": healthy.scheduler, "pool": healthy.pool, "faults": faults}
     if incident:
-        yield NodeObserved(node, start_ms - MINUTE_MS, Observation(**same))
+        yield NodeObserved(node, to_ms(incident.opened_at), Observation(**same))
     reason = "It was closed to new work."
     yield NodeObserved(
         node, start_ms, Observation(**same, is_closed=True, closed_by="on-call", reason=reason)
@@ -76,7 +82,7 @@ def past_attempt(
     **fields: Any,
 ) -> Attempt:
     """One that has ended, and was watched throughout."""
-    exit = Exit(span_ms[1], outcome, *(("Error", 1) if outcome == "failed" else ("Completed", 0)))
+    exit = Exit(span_ms[1], outcome, *_EXITS.get(outcome, ("", None)))
     usual = {"source": "kubernetes", "exit": exit, "unwatched": "", "is_followed": False}
     return Attempt(
         id=digest(cluster, run, span_ms),

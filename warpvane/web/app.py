@@ -75,7 +75,9 @@ def open_services(
     prices, access = settings.price_list(), Access(settings.web, link, projects)
     kept = ViewCache(database, prices), Plans(database, prices), GoodputCache()
     rankings = Rankings(database, settings.detection)
-    return Services(database, settings, prices, access, *kept, simulated, Actions(database, settings), rankings)
+    return Services(
+        database, settings, prices, access, *kept, simulated, Actions(database, settings), rankings
+    )
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
