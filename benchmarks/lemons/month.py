@@ -7,8 +7,9 @@ import numpy as np
 
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
 from schemas.events import GpuInfo
+from schemas.goodput import RunTime
 from schemas.incidents import DRILL_SUFFIX, GpuRef, Incident
-from schemas.ledger import PoolChange, PoolGpus
+from schemas.ledger import Account, PoolChange, PoolGpus
 from schemas.nodes import NodeObserved, Observation
 from schemas.runs import RunGpu
 from schemas.store import Commit, NodeGpus, Output
@@ -20,7 +21,7 @@ from warpvane.simulator.past_faults import FAULTS, past_attempt, past_fault, pas
 CLUSTER, DAYS, GPUS = "simulated", 30, 8
 START_MS = 20_000 * DAY_MS
 END_MS = START_MS + DAYS * DAY_MS
-# Each model's share of the fleet, and a fully loaded node's failures in a month. Meta saw about 0.07 to 0.2.
+# Each model's share of the fleet, and a fully loaded node's failures in a month.
 _MODELS = {"A100": (0.4, 0.12), "H100": (0.45, 0.3), "B200": (0.15, 0.9)}
 _LEMON_SHARE, _DECOY_SHARE = 0.005, 0.01
 _USERS, _RUN_HOURS = 60, 14
@@ -67,6 +68,17 @@ class Month:
     def store(self, database: Database) -> None:
         store = SqlStore(database, Prices(PriceSettings()))
         store.commit(Commit(CLUSTER, store.claim(CLUSTER).epoch, 0, 1, END_MS, self.output, [], None))
+
+    def add_run_times(self) -> None:
+        """For the two weeks that a report reads. Every run is busy throughout."""
+        for each in self.output.attempts.values():
+            account = Account(each.held[0].model, each.user, each.workload, each.user, pool="main")
+            hours_ms = range(each.started_ms // HOUR_MS * HOUR_MS, min(each.ended_ms or 0, END_MS), HOUR_MS)
+            self.output.run_times += (
+                RunTime(hour_ms, 60, account, each.run, "busy", len(each.held) * HOUR_MS)
+                for hour_ms in hours_ms
+                if hour_ms >= END_MS - 15 * DAY_MS
+            )
 
     def _install(self, node: Node) -> None:
         at_ms, refs = START_MS - DAY_MS, map(node.gpu, range(GPUS))

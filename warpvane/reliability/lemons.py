@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import cache
 
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.text import counted, listed
@@ -39,8 +40,9 @@ def find_ranking(
 
 
 def shown_records(ranking: Ranking, shows: Shows) -> list[Record]:
-    pools = {pool for pool in {(o.key[0], o.node.pool) for o in ranking.records} if shows(*pool)}
-    return [each for each in ranking.records if (each.key[0], each.node.pool) in pools]
+    """A node that came from another project in the period has that project's faults on its record."""
+    is_shown = cache(shows)
+    return [o for o in ranking.records if all(is_shown(o.key[0], pool) for pool in o.node.pools)]
 
 
 def lemon_report(ranking: Ranking, shows: Shows) -> LemonReport:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, Text, case, cast, or_, select
+from sqlalchemy import Connection, Text, case, cast, func, or_, select
 
-from schemas.clock import DAY_MS, HOUR_MS, to_datetime
+from schemas.clock import DAY_MS, HOUR_MS, to_datetime, to_ms
 from schemas.runs import NODE_LOST
 from sinks.database import tables
 from warpvane.reliability.service import NodeKey, Span
@@ -78,8 +78,21 @@ class _Trial(NamedTuple):
     day: int
 
 
+def _known_from_ms(connection: Connection, period: Span) -> dict[str, int]:
+    """A run that was under way at the upgrade started long before others were stored, so this goes by ends."""
+    row, last_day_ms = tables.run_attempts.c, period.end_ms - DAY_MS
+    query = select(row.cluster, func.min(row.ended_at)).where(row.started_at < to_datetime(period.end_ms))
+    return {
+        cluster: max(min(to_ms(first), last_day_ms) if first else last_day_ms, period.start_ms)
+        for cluster, first in connection.execute(query.group_by(row.cluster))
+    }
+
+
 def read_runs(connection: Connection, period: Span) -> Runs:
-    row, runs = tables.run_attempts.c, Runs()
+    row, runs = tables.run_attempts.c, Runs(known_from_ms=_known_from_ms(connection, period))
+    known = defaultdict(
+        lambda: period, {o: Span(at_ms, period.end_ms) for o, at_ms in runs.known_from_ms.items()}
+    )
     verdict = case((row.cause.in_(("hardware", "driver")), cast(row.verdict, Text)))
     columns = row.cluster, row.namespace, row.workload, row.team, row.outcome, row.cause, row.gpus
     query = select(*columns, cast(row.attempt, Text), verdict).where(
@@ -96,10 +109,7 @@ def read_runs(connection: Connection, period: Span) -> Runs:
         if not attempt.gpus:
             continue
         end_ms, share = attempt.ended_ms or period.end_ms, 1 / len(attempt.gpus)
-        hours = Span(attempt.started_ms, end_ms).within(period).length_ms / HOUR_MS
-        # One that was under way at the upgrade started long before the runs beside it were first stored.
-        known_ms = runs.known_from_ms.get(cluster, period.end_ms)
-        runs.known_from_ms[cluster] = min(known_ms, max(end_ms, period.start_ms))
+        hours = Span(attempt.started_ms, end_ms).within(known[cluster]).length_ms / HOUR_MS
         has_ended = attempt.ended_ms is not None and end_ms < period.end_ms
         is_trial = has_ended and (outcome == "succeeded" or cause in _UNEXPLAINED)
         for node, own in attempt.gpus.items():

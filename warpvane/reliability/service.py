@@ -57,6 +57,8 @@ class ServedNode:
     stays: list[Span] = field(default_factory=list)
     outages: list[Outage] = field(default_factory=list)
     has_left: bool = False
+    # Every pool that it was in.
+    pools: frozenset[str] = frozenset()
 
     def hours_in_service(self, during: Span | None = None) -> float:
         stays = [each.within(during) for each in self.stays] if during else self.stays
@@ -71,7 +73,7 @@ class ServedNode:
 def read_nodes(connection: Connection, period: Span) -> dict[NodeKey, ServedNode]:
     """A cluster's time after its last data is unknown, and so neither in service nor out."""
     cluster, row = tables.clusters.c, tables.pool_changes.c
-    heard_ms = dict(connection.execute(select(cluster.name, cluster.last_time_ms)).tuples().all())
+    heard_ms = dict(connection.execute(select(cluster.name, cluster.last_time_ms)).all())
     changes = defaultdict(list)
     query = select(row.cluster, row.node, row.changed_at, row.holdings).order_by(row.changed_at)
     for name, node, at, holdings in connection.execute(
@@ -89,7 +91,8 @@ def read_nodes(connection: Connection, period: Span) -> dict[NodeKey, ServedNode
             last = held[-1][1]
             pool, model, *_ = max(last, key=lambda each: each[3])
             gpus, stays = max(sum(each[3] for each in last), 1), [stay for stay, _ in held]
-            nodes[key] = ServedNode(pool, model, gpus, known, stays, has_left=not own[-1][1])
+            pools = frozenset({pool, *(each[0] for _, holdings in held for each in holdings if each[0])})
+            nodes[key] = ServedNode(pool, model, gpus, known, stays, has_left=not own[-1][1], pools=pools)
     _add_outages(connection, nodes, period)
     return nodes
 

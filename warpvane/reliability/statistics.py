@@ -11,11 +11,15 @@ from scipy.special import betainc, gammaincinv, gammaln
 
 Floats = NDArray[np.float64]
 
-# Sound nodes differ, by their cooling and their work. Their rates follow a gamma distribution, whose variance
-# over its squared mean is one of these. Few failures can't show that they differ less than the first.
-_SPREADS = 0.2 * 1.25 ** np.arange(16)
+# Sound nodes differ, by their cooling and their work. Their rates follow a gamma distribution, whose
+# variance over its squared mean is the spread. It is fitted as one of these multiples of the least spread.
+_MULTIPLES = 1.25 ** np.arange(16)
+# In a small fleet two lemons would pass for a wide spread, so a wide one takes evidence.
+_LOG_PRIOR = -0.5 * (np.log(_MULTIPLES / 2) / 0.6) ** 2
 # Lemons must not widen the spread that they are tested against, so the fit allows for a few.
-_LEMON_SHARE, _LEMON_RATE, _LEMON_SPREAD = 0.01, 12, 0.5
+_LEMON_SHARE, _LEMON_RATE, _LEMON_SPREAD = 0.02, 20, 1
+# The fit starts without the nodes that have this many times their share, or they would vouch for each other.
+_SUSPECT_RATE = 4
 # Jeffreys' prior, by which peers that never failed still have a rate.
 _PRIOR_COUNT = 0.5
 _FITS = 4
@@ -60,16 +64,19 @@ def compare(
     def of_peers(values: Floats) -> Floats:
         return np.asarray(np.maximum(np.bincount(group, values)[group] - values, 0))
 
-    is_sound, spread = np.ones(len(count)), 0.0
-    spreads = _SPREADS * least_spread / _SPREADS[0]
-    for _ in range(_FITS):
+    def from_peers(is_sound: Floats) -> tuple[Floats, Floats]:
         peers_count = of_peers(is_sound * count) + _PRIOR_COUNT
         shares = [each / np.maximum(of_peers(is_sound * each), 1e-9) for each in exposures]
-        expected = np.maximum(peers_count * np.max(shares, axis=0), 1e-9)
+        return peers_count, np.maximum(peers_count * np.max(shares, axis=0), 1e-9)
+
+    is_suspect = count > np.maximum(_SUSPECT_RATE * from_peers(np.ones(len(count)))[1], 2)
+    is_sound, spreads = 1.0 - is_suspect, least_spread * _MULTIPLES
+    for _ in range(_FITS):
+        peers_count, expected = from_peers(is_sound)
         as_lemon = np.log(_LEMON_SHARE) + _log_likelihood(count, _LEMON_RATE * expected, _LEMON_SPREAD)
         as_sound = [np.log(1 - _LEMON_SHARE) + _log_likelihood(count, expected, each) for each in spreads]
         as_either = np.logaddexp(as_sound, as_lemon)
-        best = int(np.argmax(as_either.sum(axis=1)))
+        best = int(np.argmax(as_either.sum(axis=1) + _LOG_PRIOR))
         is_sound, spread = np.exp(as_sound[best] - as_either[best]), spreads[best]
     return Comparison(expected, spread + (1 + spread) / peers_count)
 

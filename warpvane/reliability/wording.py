@@ -28,8 +28,8 @@ def worded(rank: NodeRank, record: Record) -> NodeRank:
 def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
     if rank.failures:
         causes = Counter(each.first.label for each in record.own_failures).most_common()
-        text = f"It had {counted(rank.failures, 'separate failure')}"
-        text += f" ({listed([name + f' {count} times' * (count > 1) for name, count in causes])})"
+        text = f"It had {counted(rank.failures, 'separate failure' if rank.failures > 1 else 'failure')}"
+        text += f" ({listed([f'{count} of {name}' if count > 1 else name for name, count in causes])})"
         if rank.expected_failures is not None:
             text += f", where its {counted(record.peers, 'peer')} lead one to expect {about(rank.expected_failures)}"
             text += f" at its load of {rank.load:.0%}" if rank.load is not None else " in that time"
@@ -59,7 +59,7 @@ def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
     elif rank.is_lemon:
         odds = 1 / max(rank.p_value, 1e-9)
         times = "less than once in a million" if odds > 1e6 else f"about once in {float(f'{odds:.1g}'):,.0f}"
-        yield f"A sound {'card' if rank.findings == ('gpu_failures',) else 'node'} does this badly {times} periods."
+        yield f"A sound {'card' if rank.gpu and 'gpu_failures' in rank.findings else 'node'} does this badly {times} periods."
     elif rank.failures or rank.failed_jobs:
         yield "That is too little to tell from bad luck."
 
@@ -130,7 +130,10 @@ def time_to_repair(repair: RepairTimes) -> str:
     if count := repair.returned.count:
         text = f"{counted(count, 'repair')} took {usual_time(repair.returned)}."
     if repair.longest_still_out_s is not None:
-        longest = duration(repair.longest_still_out_s)
-        text += f" {counted(repair.still_out, 'node')} still out, for {'up to ' * (repair.still_out > 1)}{longest}."
-        text = text.replace(" still out", " is still out" if repair.still_out == 1 else " are still out")
+        waiting = (
+            "1 node is still out, for"
+            if repair.still_out == 1
+            else f"{repair.still_out:,} nodes are still out, for up to"
+        )
+        text += f" {waiting} {duration(repair.longest_still_out_s)}."
     return text

@@ -16,6 +16,7 @@ import typer
 from schemas.errors import UserError
 from schemas.incidents import encode_json
 from schemas.text import MAX_NOTE_CHARS, clean_name, one_line, printable
+from sinks.clock import wall_clock
 from sinks.ledger.prices import ANY_MODEL
 from warpvane.cli.shared.service import logs_json
 from warpvane.settings.layers import KeyPath
@@ -153,7 +154,7 @@ def past_period(
     since: str | None, until: str | None, usual: timedelta, zone: tzinfo = UTC
 ) -> tuple[datetime, datetime]:
     """It ends now at the latest, and without `since` it has the `usual` length."""
-    (start, end), now = parse_period(since, until, zone), datetime.now(UTC)
+    (start, end), now = parse_period(since, until, zone), wall_clock()
     end = min(end or now, now)
     if start and start >= end:
         raise UserError(f"--since {since!r} is in the future")

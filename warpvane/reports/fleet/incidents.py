@@ -47,14 +47,14 @@ def costliest(
 ) -> list[CostlyIncident]:
     """The first few in each currency, since amounts in two can't be ranked together."""
     since, until = period
-    query = select(_row.id).where(
+    query = select(_row.wasted_usd, _row.id).where(
         *_of_the_fleet(cluster),
-        _row.wasted_usd > 0,
         _row.started_at < until,
         or_(_row.resolved_at.is_(None), _row.resolved_at > since),
     )
     found: dict[str, list[CostlyIncident]] = {code: [] for code in currencies}
-    ids = connection.scalars(query.order_by(_row.wasted_usd.desc(), _row.id)).all()
+    # SQLite holds money as text, and would put 9 above 100.
+    ids = [id for amount, id in sorted(map(tuple, connection.execute(query)), reverse=True) if amount]
     for each in _in_turn(connection, ids):
         # No part of a loss is more than the whole, so none of the rest can get in.
         if all(len(o) == MOST_INCIDENTS and o[-1].lost_usd >= each.wasted_usd for o in found.values()):
@@ -93,7 +93,7 @@ def response_times(
         .where(outbox.changed_at >= _row.alerted_at, ~_by_automation())
         .group_by(outbox.incident_id)
     )
-    answered_at = dict(connection.execute(first_actions).tuples().all())
+    answered_at = dict(connection.execute(first_actions).all())
     lengths_s = defaultdict(list)
     for id, alerted_at, resolved_at in alerts:
         if id in answered_at and answered_at[id] <= (resolved_at or until):

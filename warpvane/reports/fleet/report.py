@@ -102,9 +102,9 @@ def _unrecorded_until(
     connection: Connection, clusters: list[str], audience: Audience, since: datetime, until: datetime
 ) -> Iterator[tuple[str, datetime | None]]:
     """The clusters whose ledger has held time from before their goodput begins, and when that does."""
-    hour, booked = tables.run_hours.c.hour, tables.ledger_pools
+    hour, booked = tables.goodput_hours.c.hour, tables.ledger_pools
     for cluster in clusters:
-        own = within(tables.run_hours, cluster, audience.projects, (to_ms(since), to_ms(until)))
+        own = within(tables.goodput_hours, cluster, audience.projects, (to_ms(since), to_ms(until)))
         first = connection.scalar(select(func.min(hour)).where(*own))
         earlier = within(booked, cluster, audience.projects, (to_ms(since), to_ms(first or until)))
         if connection.scalar(select(exists().where(*earlier, booked.c.state.in_(("busy", "idle"))))):

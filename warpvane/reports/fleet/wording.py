@@ -13,6 +13,7 @@ from warpvane.finance.cost.statement import cents_of
 from warpvane.reliability import wording as lemon_wording
 from warpvane.reliability.wording import about, usual_time
 from warpvane.reports.fleet.models import CostlyIncident, FleetReport, Reclaimed, Response
+from warpvane.reports.html.wording import in_words
 
 NO_TEAM = "(no team)"
 _MOST_TEAMS, _MOST_LEMONS = 10, 5
@@ -124,7 +125,7 @@ def by_team(report: FleetReport) -> list[Loss]:
 def incident_heading(incident: CostlyIncident) -> str:
     whose = [incident.workload or incident.cluster, incident.team and f"team {incident.team}"]
     state = [] if incident.resolved_at else ["still open"]
-    return ", ".join(filter(None, [f"{incident.kind.replace('_', ' ')} in {whose[0]}", whose[1], *state]))
+    return ", ".join(filter(None, [f"{in_words(incident.kind)} in {whose[0]}", whose[1], *state]))
 
 
 def time_to_acknowledge(response: Response) -> str:

@@ -5,18 +5,11 @@ import { apiUrl, useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Facts, Heading, Loaded, Panel, Prose, Tabs } from "../parts/widgets.js";
 import { Chart, inUnit } from "../parts/chart.js";
+import { CAUSES, causesIn } from "../parts/goodput.js";
 import { BetweenFailures, Lemons, repairFacts, usualTime } from "../parts/lemons.js";
 import { Table } from "../parts/table.js";
 
 const PERIODS = [["1", "24 h"], [null, "7 days"], ["30", "30 days"], ["90", "90 days"]];
-const CAUSES = {
-  start_up: { name: "Start-up", colour: "series-grey" },
-  idle: { name: "Idleness", colour: "series-2", hatch: 1 },
-  hang: { name: "Hang", colour: "series-4" },
-  slowdown: { name: "Slowdown", colour: "series-3", hatch: -1 },
-  hardware: { name: "Hardware fault", colour: "critical" },
-  redone: { name: "Redone work (estimate)", colour: "series-1", hatch: 1 },
-};
 const DAY_S = 86_400;
 
 const share = (goodput) => (goodput == null ? say.UNKNOWN : `${(100 * goodput).toFixed(1)}%`);
@@ -41,10 +34,9 @@ function Days({ report: { days, currency } }) {
 
 function Losses({ report }) {
   const { currency, lost_usd: total, lost_usd_by_cause: lost, lost_gpu_hours_by_cause: hours } = report;
-  const causes = Object.keys(CAUSES).filter((cause) => hours[cause]).sort((one, other) => lost[other] - lost[one]);
   const inOthers = (cause) => Object.fromEntries(Object.entries(report.other_currencies_by_cause).map(([code, own]) => [code, own[cause]]));
   return html`<div class="halves">
-    <${Panel} title="Lost by cause"><${Table} rows=${causes} empty="Nothing was lost." columns=${[
+    <${Panel} title="Lost by cause"><${Table} rows=${causesIn(report)} empty="Nothing was lost." columns=${[
       ["Cause", (cause) => CAUSES[cause].name, "wide plain"],
       ["Share", (cause) => html`<${Bar} share=${lost[cause] / total} />`],
       ["Lost", (cause) => amounts(lost[cause], currency, inOthers(cause)), "number"],
