@@ -29,7 +29,7 @@ def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
     if rank.failures:
         causes = Counter(each.first.label for each in record.own_failures).most_common()
         text = f"It had {counted(rank.failures, 'separate failure' if rank.failures > 1 else 'failure')}"
-        text += f" ({listed([f'{count} of {name}' if count > 1 else name for name, count in causes])})"
+        text += f" ({listed([f'{count} of {name}' if rank.failures > 1 else name for name, count in causes])})"
         if rank.expected_failures is not None:
             text += f", where its {counted(record.peers, 'peer')} lead one to expect {about(rank.expected_failures)}"
             text += f" at its load of {rank.load:.0%}" if rank.load is not None else " in that time"

@@ -16,7 +16,7 @@ from tests.support.scenarios import WAITING, Scenario
 from tests.support.services import wait_for
 from warpvane.web.settings import WebSettings
 
-LISTS = ["/", "/pool", "/incidents", "/nodes", "/gpus", "/cost", "/goodput", "/capacity", "/audit"]
+LISTS = ["/", "/pool", "/incidents", "/nodes", "/gpus", "/cost", "/goodput", "/capacity", "/report", "/audit"]
 DIALOGS = [f"/?show={name}" for name in ("allocated", "utilization", "idle", "waiting")]
 
 

@@ -32,12 +32,12 @@ class _Trouble(NamedTuple):
 
 # One card keeps failing, and is the lemon. The other faults are the ordinary luck of a fleet.
 _TROUBLES = (
-    _Trouble(26, "video-diffusion", "Xid 79", 5, 2.5, 9),
-    _Trouble(20, "video-diffusion", "Xid 48", 5, 1.5, 4),
-    _Trouble(14.5, "video-diffusion", "Xid 79", 5, 5, 22),
-    _Trouble(10, "video-diffusion", "Xid 74", 5, 2, 6),
-    _Trouble(5.8, "video-diffusion", "Xid 79", 5, 4.5, 7),
-    _Trouble(2.6, "video-diffusion", "Xid 48", 5, 3, 3),
+    _Trouble(26, "video-diffusion", "Xid 79", 3, 2.5, 9),
+    _Trouble(20, "video-diffusion", "Xid 48", 3, 1.5, 4),
+    _Trouble(14.5, "video-diffusion", "Xid 79", 3, 5, 22),
+    _Trouble(10, "video-diffusion", "Xid 74", 3, 2, 6),
+    _Trouble(5.8, "video-diffusion", "Xid 79", 3, 4.5, 7),
+    _Trouble(2.6, "video-diffusion", "Xid 48", 3, 3, 3),
     _Trouble(17, "molecule-gen", "Xid 119", 2, 1, 12),
     _Trouble(4.2, "protein-fold", "Xid 74", 6, 2, 18),
     _Trouble(11.5, "pretrain-70b", "hang", 9, 2, 31),

@@ -22,7 +22,7 @@ export function Nodes() {
   const total = counts && Object.values(counts).reduce((sum, count) => sum + count);
   const tabs = [[null, "All", total], ...Object.keys(STATE_TONES).map((each) => [each, say.title(each), counts?.[each]])];
   return html`<${Heading} title="Nodes" lead="Each node's way out of service and back. Failed nodes come first." />
-    <div class="stack"><section class="panel">
+    <${FleetReliability}><section class="panel">
       <header class="controls">
         <${Tabs} name="state" label="State" options=${tabs} />
         <span class="spacer" /><${Search} label="Node or pool" />
@@ -35,5 +35,5 @@ export function Nodes() {
         ["Since", (node) => html`<${Time} at=${node.since} />`],
         ["Out for", (node) => say.ageIn(node.cluster, node.out_since), "number"],
       ]} />
-    </section><${FleetReliability} /></div>`;
+    </section><//>`;
 }

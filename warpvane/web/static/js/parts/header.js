@@ -10,7 +10,7 @@ import { themeChanged } from "./chart.js";
 const PAGES = [["/", "Overview"], ["/pool", "Pools"], ["/incidents", "Incidents"], ["/nodes", "Nodes"], ["/gpus", "GPUs"], ["/cost", "Cost"], ["/goodput", "Goodput"], ["/capacity", "Capacity"], ["/report", "Report"], ["/audit", "Audit"]];
 const SECTIONS = { "/node": "/nodes", "/gpu": "/gpus", "/workload": "/pool" };
 // These stay current when clusters go quiet, which is when someone is paged to read them.
-const RECORDS = ["/incidents", "/audit"];
+const RECORDS = ["/incidents", "/report", "/audit"];
 const INTERVALS_S = [5, 10, 15, 30, 60];
 const DEFAULT_S = 15;
 const PLATFORMS = { kubernetes: "Kubernetes", slurm: "Slurm", servers: "servers" };

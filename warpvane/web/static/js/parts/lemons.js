@@ -10,7 +10,7 @@ const against = (value, expected, digits = 1) =>
   html`${say.number(value, digits)}${expected != null && html`<p class="summary">${expected > 0 && expected < 0.1 ? "under 0.1" : say.number(expected, 1)} expected</p>`}`;
 const days = ({ since, until }) => say.duration((new Date(until) - new Date(since)) / 1000);
 
-const Evidence = ({ rank }) => html`${rank.evidence.join(" ")}${rank.action && html`<p class="remark"><${Prose} text=${rank.action} /></p>`}`;
+const Evidence = ({ rank }) => html`${rank.evidence.join(" ")}${rank.action && html`<p class="remark advice"><${Prose} text=${rank.action} /></p>`}`;
 
 export function Lemons({ found, withOthers = false }) {
   const empty = found.nodes_compared ? `No lemon among ${say.counted(found.nodes_compared, "node")}.` : "No node has enough peers to be tested.";
@@ -49,13 +49,18 @@ export const BetweenFailures = ({ found, children }) =>
     ${children}
   <//>`;
 
-export function FleetReliability() {
-  return html`<${Loaded} from=${useFiltered("/lemons", {}, { slow: true })}>
-    ${(found) => html`<div class="stack">
-      <${Lemons} found=${found} withOthers />
+/** Lemons go above `children`, which may be a long list. With none, that is said below. */
+export function FleetReliability({ children }) {
+  const answer = useFiltered("/lemons", {}, { slow: true });
+  const hasLemons = answer.data?.lemons.length > 0;
+  return html`<div class="stack">
+    ${hasLemons && html`<${Lemons} found=${answer.data} withOthers />`}
+    ${children}
+    <${Loaded} from=${answer}>${(found) => html`<div class="stack">
+      ${!hasLemons && html`<${Lemons} found=${found} withOthers />`}
       <${BetweenFailures} found=${found}><${Facts} rows=${repairFacts(found.repair)} /><//>
-    </div>`}
-  <//>`;
+    </div>`}<//>
+  </div>`;
 }
 
 export function NodeReliability({ cluster, node }) {
