@@ -159,7 +159,7 @@ class NotifySettings(Struct, frozen=True):
     digest_at: str = "09:00"
     """When the daily digest goes out; `""` sends none."""
     report_to: Names = ()
-    """The channels that get the [weekly report](report.md#weekly-to-a-channel), which names every team's losses."""
+    """The channels that get the [weekly report](report.md#weekly-to-a-channel)."""
     report_at: str = "Mon 09:00"
     """When it goes out."""
     timezone: str = "UTC"

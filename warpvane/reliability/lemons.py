@@ -157,8 +157,8 @@ def repair_times(nodes: Sequence[ServedNode], period: Span) -> RepairTimes:
 def _notes(ranking: Ranking, records: Sequence[Record]) -> Iterator[str]:
     if alone := sum(not each.tests for each in records):
         yield (
-            f"{counted(alone, 'node')} could not be tested, which takes time in service and {LEAST_PEERS} other "
-            "nodes of the same model in the same cluster."
+            f"{counted(alone, 'node')} could not be tested, which takes time in service and "
+            f"{LEAST_PEERS} other nodes of the same model in the same cluster."
         )
     first_ms: dict[str, int] = {}
     for each in records:
@@ -172,4 +172,4 @@ def _notes(ranking: Ranking, records: Sequence[Record]) -> Iterator[str]:
         name for name in first_ms.keys() & known_ms if known_ms[name] > first_ms[name] + DAY_MS
     ):
         day = to_datetime(max(known_ms[name] for name in late))
-        yield f"Load and failed jobs in {listed(late)} are known only from {day:%Y-%m-%d}, when stored runs begin."
+        yield f"Runs in {listed(late)} are stored from {day:%Y-%m-%d}, so earlier load and jobs are unknown."

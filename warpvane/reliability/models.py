@@ -26,7 +26,7 @@ class Durations(Struct, frozen=True):
 
 
 class RepairTimes(Struct, frozen=True):
-    """From leaving service after a failure to taking work again, for the nodes that returned in the period."""
+    """From leaving service after a failure to taking work again, for nodes that returned in the period."""
 
     returned: Durations
     # These are in no figure above, which is therefore too low while they wait.

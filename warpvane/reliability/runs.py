@@ -79,7 +79,7 @@ class _Trial(NamedTuple):
 
 
 def _known_from_ms(connection: Connection, period: Span) -> dict[str, int]:
-    """A run that was under way at the upgrade started long before others were stored, so this goes by ends."""
+    """A run that was under way at the upgrade started before any was stored, so this goes by their ends."""
     row, last_day_ms = tables.run_attempts.c, period.end_ms - DAY_MS
     query = select(row.cluster, func.min(row.ended_at)).where(row.started_at < to_datetime(period.end_ms))
     return {

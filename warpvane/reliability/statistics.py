@@ -70,7 +70,7 @@ def compare(
         return peers_count, np.maximum(peers_count * np.max(shares, axis=0), 1e-9)
 
     is_suspect = count > np.maximum(_SUSPECT_RATE * from_peers(np.ones(len(count)))[1], 2)
-    is_sound, spreads = 1.0 - is_suspect, least_spread * _MULTIPLES
+    is_sound, spreads = np.where(is_suspect, 0.0, 1.0), least_spread * _MULTIPLES
     for _ in range(_FITS):
         peers_count, expected = from_peers(is_sound)
         as_lemon = np.log(_LEMON_SHARE) + _log_likelihood(count, _LEMON_RATE * expected, _LEMON_SPREAD)

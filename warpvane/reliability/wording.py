@@ -29,9 +29,12 @@ def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
     if rank.failures:
         causes = Counter(each.first.label for each in record.own_failures).most_common()
         text = f"It had {counted(rank.failures, 'separate failure' if rank.failures > 1 else 'failure')}"
-        text += f" ({listed([f'{count} of {name}' if rank.failures > 1 else name for name, count in causes])})"
+        text += (
+            f" ({listed([f'{count} of {name}' if rank.failures > 1 else name for name, count in causes])})"
+        )
         if rank.expected_failures is not None:
-            text += f", where its {counted(record.peers, 'peer')} lead one to expect {about(rank.expected_failures)}"
+            text += f", where its {counted(record.peers, 'peer')} lead one to expect"
+            text += f" {about(rank.expected_failures)}"
             text += f" at its load of {rank.load:.0%}" if rank.load is not None else " in that time"
         yield f"{text}."
     elif not rank.is_lemon:
@@ -59,7 +62,8 @@ def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
     elif rank.is_lemon:
         odds = 1 / max(rank.p_value, 1e-9)
         times = "less than once in a million" if odds > 1e6 else f"about once in {float(f'{odds:.1g}'):,.0f}"
-        yield f"A sound {'card' if rank.gpu and 'gpu_failures' in rank.findings else 'node'} does this badly {times} periods."
+        part = "card" if rank.gpu and "gpu_failures" in rank.findings else "node"
+        yield f"A sound {part} does this badly {times} periods."
     elif rank.failures or rank.failed_jobs:
         yield "That is too little to tell from bad luck."
 
@@ -74,8 +78,8 @@ def _action(rank: NodeRank) -> str:
         return f"Drain the node and replace GPU {gpu.label}; another reset is unlikely to last.{record}"
     if rank.findings == ("failed_jobs",):
         return (
-            f"Drain the node and run `{diagnose}`. No GPU reported a fault, so also test its network adapters, "
-            "disks and host memory, and compare its software with a peer's."
+            f"Drain the node and run `{diagnose}`. No GPU reported a fault, so also test its network "
+            "adapters, disks and host memory, and compare its software with a peer's."
         )
     return (
         f"Drain the node and run `{diagnose}`. No one card is behind its failures, so have the vendor check "
@@ -107,12 +111,12 @@ def between_failures(model: ModelReliability) -> str:
         if model.low_gpu_hours < 1:
             return "Too little time in service to tell."
         return (
-            f"No failure in {about(model.gpu_hours)} GPU-hours, which shows only that the time between them is "
-            f"likely over {about(model.low_gpu_hours)}."
+            f"No failure in {about(model.gpu_hours)} GPU-hours, which shows only that the time between "
+            f"them is likely over {about(model.low_gpu_hours)}."
         )
     return (
-        f"A failure every {about(model.mtbf_gpu_hours)} GPU-hours (95% interval {about(model.low_gpu_hours)} to "
-        f"{about(model.high_gpu_hours)}), from {counted(model.failures, 'failure')}."
+        f"A failure every {about(model.mtbf_gpu_hours)} GPU-hours (95% interval {about(model.low_gpu_hours)} "
+        f"to {about(model.high_gpu_hours)}), from {counted(model.failures, 'failure')}."
     )
 
 

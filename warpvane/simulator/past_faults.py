@@ -43,7 +43,7 @@ def past_fault(cluster: str, gpu: GpuRef, cause: str, at_ms: int, end_ms: int, *
         "resolved_at": ended,
         "pool": fields.get("pool", ""),
     }
-    usual = {
+    usual: dict[str, Any] = {
         "id": id,
         "cluster": cluster,
         "subject": gpu.node,
@@ -83,7 +83,7 @@ def past_attempt(
 ) -> Attempt:
     """One that has ended, and was watched throughout."""
     exit = Exit(span_ms[1], outcome, *_EXITS.get(outcome, ("", None)))
-    usual = {"source": "kubernetes", "exit": exit, "unwatched": "", "is_followed": False}
+    usual: dict[str, Any] = {"source": "kubernetes", "exit": exit, "unwatched": "", "is_followed": False}
     return Attempt(
         id=digest(cluster, run, span_ms),
         cluster=cluster,

@@ -116,6 +116,4 @@ def _gap_notes(gaps: dict[str, datetime | None]) -> Iterator[str]:
         yield f"No goodput is stored for {listed(missing)} in this period, so the losses there are missing."
     for name, first in gaps.items():
         if first:
-            yield (
-                f"Goodput in {name} is stored only from {first:%Y-%m-%d %H:%M} UTC, so earlier losses are missing."
-            )
+            yield (f"Goodput and losses in {name} are stored only from {first:%Y-%m-%d %H:%M} UTC.")

@@ -78,7 +78,8 @@ def caveats(report: FleetReport) -> Iterator[str]:
     if report.unpriced:
         yield "Some of the lost time has no listed price, and costs the fallback."
     if report.unmeasured_gpu_hours > _NOTABLE_SHARE * report.held_gpu_hours:
-        yield f"{about(report.unmeasured_gpu_hours)} held GPU-hours had no reading, and count as neither useful nor lost."
+        hours = about(report.unmeasured_gpu_hours)
+        yield f"{hours} held GPU-hours had no reading, and count as neither useful nor lost."
 
 
 def by_cause(report: FleetReport) -> list[Loss]:
@@ -133,7 +134,8 @@ def time_to_acknowledge(response: Response) -> str:
         return "There was no alert."
     if not (count := response.to_acknowledge.count):
         return f"Of {counted(response.alerts, 'alert')}, none was acknowledged."
-    return f"People acknowledged {count:,} of {counted(response.alerts, 'alert')}, in {usual_time(response.to_acknowledge)}."
+    taken = usual_time(response.to_acknowledge)
+    return f"People acknowledged {count:,} of {counted(response.alerts, 'alert')}, in {taken}."
 
 
 def time_to_resolve(response: Response) -> str:
@@ -154,8 +156,8 @@ def reclaimed(done: Reclaimed) -> str:
         return f"Reclaim freed no GPU.{cordons}"
     return (
         f"Reclaim freed {done.freed_gpus:,g} GPU{'s' * (done.freed_gpus != 1)} in "
-        f"{counted(done.evictions, 'eviction')}, whose unused time had cost {moneys(done.idle_per_hour)} an hour. "
-        f"Waiting work started after {done.placed:,} of them.{cordons}"
+        f"{counted(done.evictions, 'eviction')}, whose unused time had cost {moneys(done.idle_per_hour)} "
+        f"an hour. Waiting work started after {done.placed:,} of them.{cordons}"
     )
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
@@ -133,7 +134,7 @@ class PastTroubles:
 
     def _break(self, trouble: _Trouble, jobs: list[_Job], near_ms: int) -> None:
         """It ends the run that was to end nearest that time with its node free afterwards."""
-        gaps_ms = {o.end_ms: later.start_ms - o.end_ms for o, later in zip(jobs, jobs[1:], strict=False)}
+        gaps_ms = {o.end_ms: later.start_ms - o.end_ms for o, later in pairwise(jobs)}
         ending = [o for o in jobs if gaps_ms.get(o.end_ms) and o.end_ms - HOUR_MS in o.busy_ms]
         if not (job := min(ending, key=lambda o: abs(o.end_ms - near_ms), default=None)) or job.has_failed:
             return
@@ -158,7 +159,7 @@ class PastTroubles:
                 (1, ("waiting", "hang")) if trouble.cause == "hang" else (_SLOWED_SHARE, ("slowdown",))
             )
             hours_ms = range(start_ms, start_ms + length_ms, HOUR_MS)
-            lost = sum(self._lose(job, each, share, *measures) for each in hours_ms)  # type: ignore[arg-type]
+            lost = sum(self._lose(job, each, share, *measures) for each in hours_ms)
             self._add(trouble, job, (start_ms, start_ms + length_ms), lost)
 
     @property

@@ -70,7 +70,7 @@ def export_report(view: View, shared: Shared, days: Days = 7) -> HtmlFile:
 
 @routes.get("/lemons")
 def list_lemons(view: View, shared: Shared, days: Days = USUAL_PERIOD.days) -> LemonReport:
-    """The nodes and GPUs that fail more than their load explains, time between failures, and time to repair."""
+    """Nodes and GPUs that fail more than their load explains, time between failures, and time to repair."""
     return _redacted(view, lemon_report(shared.rankings.until_now(*_period(view, days)), view.shows_pool))
 
 
