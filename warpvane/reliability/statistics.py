@@ -1,13 +1,13 @@
 """The test of a count against a node's peers, the correction for many tests, and intervals for rates.
 
-These use `scipy.special`. `scipy.stats` gives the same figures, and takes most of a second to import.
+They import `scipy.special` only when called, which keeps every command's start quick. `scipy.stats` gives the
+same figures, and takes most of a second more to import.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betainc, gammaincinv, gammaln
 
 Floats = NDArray[np.float64]
 
@@ -33,12 +33,16 @@ class Comparison(NamedTuple):
 
 def chance_of(count: Floats, expected: Floats, spread: Floats) -> Floats:
     """That a negative binomial variable is at least `count`, which need not be whole."""
+    from scipy.special import betainc
+
     chance = betainc(np.maximum(count, 1e-9), 1 / spread, expected / (expected + 1 / spread))
     return np.where(count > expected, chance, 1.0)
 
 
 def chance_among(count: Floats, tries: Floats, expected: Floats, spread: Floats) -> Floats:
     """That at least `count` of `tries` fail, by a binomial test of as many fewer as the spread calls for."""
+    from scipy.special import betainc
+
     rate = np.minimum(expected / np.maximum(tries, 1e-9), 0.999)
     design_effect = 1 + spread * expected / (1 - rate)
     chance = betainc(np.maximum(count, 1e-9) / design_effect, (tries - count) / design_effect + 1, rate)
@@ -47,6 +51,8 @@ def chance_among(count: Floats, tries: Floats, expected: Floats, spread: Floats)
 
 def _log_likelihood(count: Floats, mean: Floats, spread: float) -> Floats:
     """Of a negative binomial variable, less a term that depends only on the count."""
+    from scipy.special import gammaln
+
     shape = 1 / spread
     odds = shape * np.log(shape / (shape + mean)) + count * np.log(mean / (shape + mean))
     return np.asarray(gammaln(count + shape) - gammaln(shape) + odds)
@@ -92,6 +98,8 @@ def adjusted(chances: Floats, tests: int) -> Floats:
 
 def time_between(failures: int, hours: float) -> tuple[float | None, float, float | None]:
     """The mean, and its exact 95% interval for a steady rate. With no failure there is only a lower bound."""
+    from scipy.special import gammaincinv
+
     if not failures:
         return None, hours / float(gammaincinv(1, 0.95)), None
     most, fewest = float(gammaincinv(failures + 1, 0.975)), float(gammaincinv(failures, 0.025))

@@ -7,15 +7,13 @@ from functools import partial
 from schemas.incidents import Severity
 from schemas.summaries import Loss, Summary
 from sinks.database.connection import Database
+from warpvane.reliability.lemons import find_ranking
+from warpvane.reports.fleet import wording
+from warpvane.reports.fleet.report import Audience, make_report
 from warpvane.settings.all import Settings
 
 
 def weekly_message(database: Database, settings: Settings, since: datetime, until: datetime) -> Summary:
-    # Imported late, since a notifier that sends no report has no need of scipy.
-    from warpvane.reliability.lemons import find_ranking
-    from warpvane.reports.fleet import wording
-    from warpvane.reports.fleet.report import Audience, make_report
-
     rank = partial(find_ranking, database, settings=settings.detection)
     report = make_report(database, settings.price_list(), rank, Audience(), since, until)
     others = report.lost_in_other_currencies.items()

@@ -73,6 +73,8 @@ def test_it_says_where_it_is_keeps_the_time_of_day_and_stops_cleanly(served):
 
 def test_its_alerts_are_the_planted_faults_and_five_are_open(served):
     stored = run_json("incidents", *served.database)["incidents"]
+    # Those of its past weeks are made up, and no detector has seen them.
+    stored = [each for each in stored if each["last_seen_at"]]
     kinds = [
         sorted(
             kind for kind, _ in alerts({"incidents": [o for o in stored if bool(o["resolved_at"]) == ended]})
@@ -131,4 +133,13 @@ def test_one_node_is_part_of_the_way_round(served):
     by_state = (each for each in samples_in(served.metrics) if each.name == "warpvane_pool_nodes")
     assert sum(each.value for each in by_state if each.labels["state"] == "draining") == 1
     history = run_json("nodes", "h100-training-03", *served.database)["history"]
-    assert [each["state"] for each in reversed(history)][:4] == ["in_service", "failed", "failed", "draining"]
+    assert " in_service failed failed draining" in " ".join(each["state"] for each in reversed(history))
+
+
+def test_its_week_is_worth_reading(served):
+    report = run_json("report", *served.database)
+    (lemon,) = report["reliability"]["lemons"]
+    assert (lemon["node"], lemon["gpu"]["label"], report["notes"]) == ("h100-training-03", "3", [])
+    assert all(report["lost_usd_by_cause"].values())
+    assert report["previous"]["goodput"] > 0
+    assert min(report["response"]["to_acknowledge"]["count"], report["repair"]["returned"]["count"]) >= 2

@@ -17,6 +17,8 @@ from warpvane.web.settings import Grant, ProxySettings, Token, WebSettings
 OPERATOR, VIEWER, ALPHA, ALPHA_OPERATOR = (
     f"{name}-0123456789abcdef0123" for name in ("op", "all", "a", "a-op")
 )
+# That of a page's style sheet, which may spell a short name by chance.
+HASH = re.compile(r"sha256-[\w+/=]+")
 OTHERS = re.compile(r"storefront|sliced-1|timed-1|scanner|plain-1|physics|lattice|hpc|beta|gamma|T4|A100")
 
 
@@ -78,7 +80,7 @@ def test_a_project_sees_nothing_of_another_on_any_route(guarded):
                 for token in (OPERATOR, ALPHA)
             )
             # A 404 may repeat what it was asked for.
-            assert ours.status_code == 404 or not OTHERS.search(ours.text), path
+            assert ours.status_code == 404 or not OTHERS.search(HASH.sub("", ours.text)), path
             # Where it has no names, it must at least not be the same answer.
             is_blank = everyones.text.startswith('{"items":[],')
             assert ours.text != everyones.text or is_blank, path
