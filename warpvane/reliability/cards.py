@@ -61,8 +61,8 @@ def find_cards(
     row = tables.gpu_placements.c
     on_node: dict[NodeKey, list[_Stay]] = defaultdict(list)
     for names in in_chunks({key[1] for key, own in failures.items() if any(each.gpu for each in own)}):
-        for stay in _read(connection, row.node.in_(names), until_ms):
-            on_node[stay.node].append(stay)
+        for found in _read(connection, row.node.in_(names), until_ms):
+            on_node[found.node].append(found)
     cards: dict[object, Card] = {}
     kept: dict[NodeKey, list[Failure]] = defaultdict(list)
     for key, own in failures.items():
@@ -78,8 +78,8 @@ def find_cards(
                 kept[key].append(failure)
     stays: dict[object, list[_Stay]] = defaultdict(list)
     for uuids in in_chunks(each for each in cards if isinstance(each, str)):
-        for stay in _read(connection, row.uuid.in_(uuids), until_ms):
-            stays[stay.ref.uuid].append(stay)
+        for found in _read(connection, row.uuid.in_(uuids), until_ms):
+            stays[found.ref.uuid].append(found)
     for uuid, own_stays in stays.items():
         last, card = max(own_stays, key=lambda each: each.span.start_ms), cards[uuid]
         card.node, card.ref, card.serial = last.node, last.ref, last.serial

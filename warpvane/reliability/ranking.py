@@ -27,7 +27,7 @@ _LEAST_FAULT_SPREAD, _LEAST_JOB_SPREAD = 0.25, 0.05
 
 
 class Test(NamedTuple):
-    count: float
+    observed: float
     expected: float
     p_value: float
     q_value: float = 1.0

@@ -1,6 +1,6 @@
 """What stored runs say of each node: its load, and the runs that failed there."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -128,14 +128,20 @@ def read_runs(connection: Connection, period: Span) -> Runs:
     return runs
 
 
+def _sum_by_workload(trials: dict[_Trial, float]) -> dict[tuple[str, ...], float]:
+    """By cluster, owner and workload, and also by the first one and the first two of those."""
+    sums: dict[tuple[str, ...], float] = defaultdict(float)
+    for trial, share in trials.items():
+        sums[trial.node[0], trial.owner, trial.workload] += share
+    for group, count in list(sums.items()):
+        sums[group[:1]] += count
+        sums[group[:2]] += count
+    return sums
+
+
 def _add_shares(runs: Runs, tried: dict[_Trial, float], failed: dict[_Trial, float]) -> None:
     """A rate includes the node's own runs, so a job that fails wherever it lands is expected to."""
-    tries, failures = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
-    for counts, trials in ((tries, tried), (failures, failed)):
-        for trial, share in trials.items():
-            counts[trial.node[0], trial.owner, trial.workload] += share  # type: ignore[assignment]
-        for group, count in list(counts.items()):
-            counts.update({group[:1]: count, group[:2]: count})
+    tries, failures = _sum_by_workload(tried), _sum_by_workload(failed)
     rates: dict[tuple[str, ...], float] = {}
     for group in sorted(tries, key=len):
         prior = rates.get(group[:-1], failures[group] / tries[group])

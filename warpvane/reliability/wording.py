@@ -50,7 +50,7 @@ def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
     if (test := record.tests.get("failed_jobs")) and test.p_value < 0.01:
         yield (
             f"Runs of {record.failing_owners} users or namespaces failed there with no fault to explain it. "
-            f"Without the worst of those, {about(test.count)} failed, where such runs lead one to expect "
+            f"Without the worst of those, {about(test.observed)} failed, where such runs lead one to expect "
             f"{about(test.expected)}."
         )
     if rank.out_of_service_hours:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from itertools import islice
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, func, or_, select
 
@@ -63,7 +64,7 @@ def costliest(
             same = {
                 name: getattr(each, name) for name in CostlyIncident.__struct_fields__ if name != "lost_usd"
             }
-            named = {"workload": each.job, "team": each.team or "", "lost_usd": lost}
+            named: dict[str, Any] = {"workload": each.job, "team": each.team or "", "lost_usd": lost}
             own = [*found.get(each.currency, ()), CostlyIncident(**same | named)]
             found[each.currency] = sorted(own, key=lambda o: -o.lost_usd)[:MOST_INCIDENTS]
     return [each for own in found.values() for each in own]
