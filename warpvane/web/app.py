@@ -49,7 +49,20 @@ from warpvane.web.views.view_cache import ViewCache
 STATIC = Path(__file__).with_name("static")
 _ROUTES = [
     each.routes
-    for each in (session, fleet, workloads, runs, nodes, gpus, incidents, lessons, cost, goodput, report, actions)
+    for each in (
+        session,
+        fleet,
+        workloads,
+        runs,
+        nodes,
+        gpus,
+        incidents,
+        lessons,
+        cost,
+        goodput,
+        report,
+        actions,
+    )
 ]
 # The browser's router draws each of these, so they all get index.html.
 _PAGES = (
