@@ -24,6 +24,7 @@ def is_symptom(incident: Incident) -> bool:
 
 
 def is_drill(incident: Incident) -> bool:
+    """Whether it rests only on lines that were written from user space, as in a drill or a forgery."""
     return incident.subject.endswith(DRILL_SUFFIX) or {line.injected for line in incident.xids} == {True}
 
 

@@ -5,22 +5,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 
 from schemas.cluster import ClusterNode
-from schemas.incidents import Incident, Severity
-from stream_jobs.pipeline.incidents.correlation import is_drill
+from schemas.incidents import Severity
+from sinks.incidents.faults import is_drill
 from warpvane.control.hardware_faults import NodeFault
-
-
-def is_injected(incident: Incident) -> bool:
-    """Whether it rests on lines that were written from user space, as in a drill or a forgery."""
-    return all(each.injected for each in incident.xids) if incident.xids else is_drill(incident)
 
 
 def is_actionable(fault: NodeFault) -> bool:
     """Whether it is critical, present and real."""
     incident = fault.incident
-    return fault.severity is Severity.CRITICAL and not (
-        fault.is_away or incident.muted or is_injected(incident)
-    )
+    return fault.severity is Severity.CRITICAL and not (fault.is_away or incident.muted or is_drill(incident))
 
 
 def is_known_by(faults: Sequence[NodeFault], at: datetime) -> bool:

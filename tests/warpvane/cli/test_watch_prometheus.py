@@ -136,7 +136,9 @@ def test_a_fleet_moves_to_kafka_with_its_ledger_and_its_open_incident(deployment
 
 def test_with_the_kubernetes_watcher_a_fault_on_a_cordoned_node_is_muted(kube, webhook, one_database):
     cordoned, open_one = f"{kube.name}-a", f"{kube.name}-b"
-    kube.node(cordoned, {"nvidia.com/gpu": "2"}, unschedulable=True)
+    kube.node(cordoned, {"nvidia.com/gpu": "2"})
+    by_a_person = f"/api/v1/nodes/{cordoned}?fieldManager=kubectl"
+    kube.cluster.call("PATCH", by_a_person, {"spec": {"unschedulable": True}})
     kube.node(open_one, {"nvidia.com/gpu": "2"})
     nodes = (Scenario(30, 2, 30, node=name).held_by(None).silent(10, 31) for name in (cordoned, open_one))
     series = [each for node in (*nodes, Scenario(30, 2, 30)) for each in as_scraped(node, "east")]

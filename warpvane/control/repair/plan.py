@@ -5,11 +5,11 @@ from datetime import timedelta
 
 from schemas.text import counted
 from sinks.database.repair_log import Repair, RepairFault
+from sinks.incidents.faults import is_drill
 from warpvane.control.hardware_faults import NodeFault
 from warpvane.control.node_guards import (
     OutOfService,
     is_actionable,
-    is_injected,
     is_known_by,
     why_another_machine,
 )
@@ -33,7 +33,7 @@ def why_fleet_wide(snapshot: RepairSnapshot, settings: Settings, faults: Sequenc
             node
             for node, theirs in snapshot.open_faults.items()
             for each in theirs
-            if not is_injected(each.incident)
+            if not is_drill(each.incident)
             if (each.incident.link == "same_fault" and each.incident.caused_by == alert_id)
             or each.incident.id == alert_id
             or (

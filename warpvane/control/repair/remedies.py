@@ -7,9 +7,8 @@ from detectors.hardware.xid.catalog import RESETS
 from detectors.hardware.xid.catalog import Remedy as XidRemedy
 from schemas.incidents import Fault, Incident, Severity
 from sinks.database.repair_log import Remedy, RepairFault
-from sinks.incidents.faults import own_faults
+from sinks.incidents.faults import is_drill, own_faults
 from warpvane.control.hardware_faults import NodeFault
-from warpvane.control.node_guards import is_injected
 
 _STRENGTH: tuple[Remedy, ...] = ("reset", "reboot", "replace")
 _BY_XID_REMEDY: dict[XidRemedy | None, Remedy] = {
@@ -53,7 +52,7 @@ _REQUESTS = ("Xid 154", "reboot needed", "drain and reset needed")
 
 def repairable(faults: Iterable[NodeFault]) -> tuple[RepairFault, ...]:
     """Those of one node's critical faults that a remedy mends."""
-    real = (each for each in faults if not is_injected(each.incident))
+    real = (each for each in faults if not is_drill(each.incident))
     critical = {(each.incident.id, each.node): each for each in real if each.severity is Severity.CRITICAL}
     return strongest_first(found for each in critical.values() for found in _repairable(each))
 
