@@ -15,7 +15,6 @@ from collectors.prometheus.stretches import StretchLength
 from collectors.prometheus.targets import ByNode
 from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.tables.rows import MAX_ROWS
-from collectors.settings import USER_LABEL
 from schemas.errors import UserError
 from schemas.text import clean_name, counted, listed
 
@@ -37,13 +36,15 @@ class PrometheusHistory:
         period: Period,
         match: list[str],
         on_read: Callable[[int], None],
-        progress_counters: Sequence[str] = (),
+        progress_counters: Sequence[str],
+        user_label: str,
     ) -> None:
         """`on_read` is called with each stretch's length in milliseconds."""
         self._api = api
         self._period = period
         self._match = match
         self._on_read = on_read
+        self._user_label = user_label
         self._cluster: str | None = None
         self._jobs = Jobs()
         self._counters = ProgressQueries(api, match, progress_counters)
@@ -53,7 +54,7 @@ class PrometheusHistory:
         self._offered = set(api.metric_names(since_ms, until_ms))
         names = sorted(filter(metric_of, self._offered))
         todo = grid(since_ms, until_ms, step_ms) if names else range(0)
-        cluster = ClusterSeries(api, scrapes, USER_LABEL)
+        cluster = ClusterSeries(api, scrapes, self._user_label)
         length = StretchLength(_FIRST_STEPS, _LEAST_STEPS, _POINTS_AT_ONCE)
         while stretch := todo[: length.steps]:
             try:

@@ -90,7 +90,11 @@ def analyze(
     flags = prometheus.Flags(since, until, step, match, token_file, user, password_file, tenant, ca_file)
     files, notes = files or ([] if prometheus_url else _piped()), list[str]()
     with prometheus.open_history(
-        prometheus_url, flags, options.timezone, settings.prometheus.progress_counters
+        prometheus_url,
+        flags,
+        options.timezone,
+        settings.prometheus.progress_counters,
+        settings.kubernetes.user_label,
     ) as source:
         recording = read_files(files, options, source, notes)
     records = with_progress("Judging", recording.records(), recording.span_ms)

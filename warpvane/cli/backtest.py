@@ -93,7 +93,9 @@ def backtest(
     named = old.prometheus.progress_counters, new.prometheus.progress_counters
     with ExitStack() as stack:
         history = stack.enter_context(
-            prometheus.open_history(prometheus_url, flags, options.timezone, named[0] + named[1])
+            prometheus.open_history(
+                prometheus_url, flags, options.timezone, named[0] + named[1], new.kubernetes.user_label
+            )
         )
         if files or history:
             recording = recordings.read_files(files or [], options, history)

@@ -1,13 +1,17 @@
 """The fleet's reader, against a real Prometheus. Each made-up case has a `case` label of its own."""
 
+from pathlib import Path
+
 import pytest
 
 from collectors.prometheus.api import PartialAnswerError, PrometheusApi
 from collectors.prometheus.fleet import FleetReader, cluster_name
 from collectors.prometheus.follower import Follower, Pace
 from collectors.settings import PrometheusSettings
+from schemas.clock import to_datetime
 from schemas.events import Bindings, Samples, Status, Xid
 from schemas.kafka import check_cluster_name
+from tests.support.commands import analyze
 from tests.support.exporter_series import Series, gpu_labels, scraped, served, steady, target_labels
 from tests.support.prometheus import PASSWORD, TOKEN, USER, gate_before, prometheus_with
 from tests.support.scenarios import Scenario, at_minute
@@ -64,6 +68,7 @@ def url():
         "mixed": [*node("n1"), *xid(), *node("n2", down=(5, 15)), *node("n3", minutes=8)],
         "clusters": [*node("n1", cluster="a"), *node("n1", cluster="Prod/EU"), *node("n2")],
         "users": users(),
+        "owned": labelled([*node("n1"), *xid()], cluster="owned", example_com_owner="cy"),
         "sparse": node("n1", every_s=120),
         "owner": [*node("n1", cluster="o"), *labelled([late_owner()], cluster="o")],
     }
@@ -176,3 +181,11 @@ def test_after_a_partial_answer_or_an_old_token_the_same_period_is_read_whole(ur
                     reader.read(at_minute(0), at_minute(20))
             assert reader.read(at_minute(0), at_minute(20)) == read(url, "mixed", 20)
     assert {each["partial_response"] for each in gate.asked} == {"false"}
+
+
+def test_analyze_reads_a_renamed_user_label(url):
+    Path("owner.toml").write_text('[kubernetes]\nuser_label = "example.com/owner"')
+    since, until = (to_datetime(at_minute(minute)).isoformat() for minute in (0, 20))
+    period = "--since", since, "--until", until
+    found = analyze("--prometheus", url, *period, "--match", "case=owned", "--config", "owner.toml")
+    assert {each["user"] for each in found["incidents"]} == {"cy"}

@@ -45,7 +45,7 @@ class Flags(NamedTuple):
 
 @contextmanager
 def open_history(
-    url: str | None, flags: Flags, zone: tzinfo, progress_counters: Sequence[str]
+    url: str | None, flags: Flags, zone: tzinfo, progress_counters: Sequence[str], user_label: str
 ) -> Iterator[History | None]:
     if not url:
         if given := [name for name, value in flags._asdict().items() if value not in (None, [])]:
@@ -67,7 +67,7 @@ def open_history(
     )
     meter = Meter("Asking Prometheus", period.until_ms - period.since_ms)
     with PrometheusApi(access, accepts_partial=True) as api, closing(meter):
-        yield PrometheusHistory(api, period, match, meter.advance, progress_counters)
+        yield PrometheusHistory(api, period, match, meter.advance, progress_counters, user_label)
 
 
 def _period_ms(flags: Flags, zone: tzinfo) -> tuple[int, int]:
