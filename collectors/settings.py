@@ -10,6 +10,8 @@ from schemas.text import check_http_url
 
 Seconds = Annotated[float, Meta(ge=0.01, le=3600)]
 
+# Clocks, and what client libraries and cAdvisor count of any process.
+_RISES_BY_ITSELF = re.compile(r"uptime|cpu_(\w+_)?seconds|^(python_gc|go_gc|go_memstats|promhttp)_")
 USER_LABEL = "user"
 
 
@@ -110,4 +112,8 @@ class PrometheusSettings(Struct, frozen=True):
             if not re.fullmatch("[A-Za-z_:][A-Za-z0-9_:]*", name):
                 raise ValueError(
                     f"progress_counters takes the names of metrics, with no labels, not {name!r}"
+                )
+            if _RISES_BY_ITSELF.search(name):
+                raise ValueError(
+                    f"{name} rises in a hung job too, so in progress_counters it would hide hangs"
                 )

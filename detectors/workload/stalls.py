@@ -33,6 +33,8 @@ from detectors.workload.progress import (
     name_replica,
 )
 from detectors.workload.ranks import Barriers
+from schemas.cross_check import WORKING_POWER
+from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.incidents import Incident
 from schemas.text import clean_name, counted, duration
 
@@ -48,6 +50,8 @@ _AT_WORK_FACTOR = 3
 _LONGEST_LEARNED_S, _STALL_FADE = 86_400, 0.01
 # A sample's jitter, and a relay's, must not cost a whole scrape.
 _SLACK_S = 2 + JITTER_S
+# Longer than gauges lag behind the GPUs when requests come and go.
+_NO_POLLING_AFTER_S = 90
 
 
 class Stalls(ReplicaDetector):
@@ -56,18 +60,36 @@ class Stalls(ReplicaDetector):
     looked_busy = Column(np.bool_)
     # How long no GPU of the replica has done any work.
     unworked_s = Column(np.float32)
+    # How long its GPUs have rested, or worked hard, while its server had no requests. It stops at the limit.
+    unpolled_s = Column(np.float32)
 
     def recall(self, slots: list[int], incident: Incident) -> None:
         self.stalled[slots] = self.looked_busy[slots] = incident.cause == CAUSE
 
     def vouched_for(self, window: Window) -> Bools:
-        """The GPUs whose workload moves, or is a server with nothing to do."""
+        """The GPUs whose workload moves, or is a server that may be polling for requests."""
         vouched = np.zeros(self.capacity, bool)
         for each in window.of(WorkloadProgress).replicas:
-            # A quiet server inside a training job says nothing of the trainer.
-            is_quiet = each.is_quiet and window.placement.serving[each.slots[0]]
-            vouched[each.slots] = each.is_current and (each.is_moving or is_quiet)
+            # A quiet server says nothing of a trainer beside it, or of another program on its GPU.
+            is_alone = (
+                window.placement.serving[each.slots[0]] and window.placement.sharers[each.slots].max() <= 1
+            )
+            may_poll = each.is_quiet and is_alone and self.unpolled_s[each.slots].max() < _NO_POLLING_AFTER_S
+            vouched[each.slots] = each.is_current and (each.is_moving or may_poll)
         return vouched
+
+    def _watch_quiet(self, window: Window, replica: Replica) -> None:
+        """Once a quiet server has been seen not to poll, its quiet is no excuse for GPUs that spin.
+
+        Gauges are set after each step, so an engine that hangs on its first still shows no requests.
+        """
+        slots, now = replica.slots, window.readings
+        if (so_far_s := self.unpolled_s[slots].min()) >= _NO_POLLING_AFTER_S:
+            return
+        rests = (now.utilization_pct[slots] <= IDLE_UTILIZATION_PCT).all()
+        works = (now.power_w[slots] >= WORKING_POWER * window.power_limit_w[slots]).any()
+        goes_on = replica.is_quiet and not replica.is_moving and (rests or works)
+        self.unpolled_s[slots] = so_far_s + elapsed_s(window) if goes_on else 0
 
     def with_counters(
         self, window: Window, settings: GpuSettings, baselines: Baselines, by_gpus: Verdicts | None
@@ -90,6 +112,7 @@ class Stalls(ReplicaDetector):
             is_unworked = not working[slots].any() and window.readings.was_read[slots].any()
             self.unworked_s[slots] = self.unworked_s[slots].min() + elapsed_s(window) if is_unworked else 0
             self._learn(window, baselines, replica)
+            self._watch_quiet(window, replica)
             own = [
                 each for each in replica.stalls if self._is_due(each, window, slots[0], settings, longest_s)
             ]
@@ -193,6 +216,15 @@ class Stalls(ReplicaDetector):
                 f"Take the {name_replica(engine)} out of its load balancer, take stack traces "
                 "(`py-spy dump --pid PID`), and restart it."
             )
+            if (
+                engine.server == "vLLM"
+                and (window.readings.utilization_pct[members] <= IDLE_UTILIZATION_PCT).all()
+            ):
+                # An engine that is stuck on the CPU reads just the same, so only a request can tell.
+                action += (
+                    " Its GPUs are idle, so first send it one request: "
+                    "if it answers, it had only kept its gauges after its requests were cancelled."
+                )
             evidence[:0] = (
                 counters.output_series(window, engine, members),
                 counters.requests_series(window, members),

@@ -55,12 +55,18 @@ class TargetIndex:
         own = self._own.get(target) or self._own.get(Target(node=target.node.partition(".")[0]), set())
         if target.node and len({each.allocation.run for each in own}) > 1:
             return []
-        workers = set(self._workers.get(target, ()))
+        workers = {each for each in self._workers.get(target, ()) if _may_serve(each.allocation, target.pod)}
         if head := _RAY_HEAD.fullmatch(target.pod):
             for group, members in self._ray_workers.items():
                 if group.namespace == target.namespace and group.pod.startswith(f"{head[1]}-"):
-                    workers |= members
+                    workers.update(each for each in members if _may_serve(each.allocation, head[1]))
         return [*sorted(own), *sorted(workers - own)]
+
+
+def _may_serve(worker: Allocation, leader: str) -> bool:
+    """Only its owner shows that a pod "run-1-2" doesn't work for "run-1", or one of "ray-b" for "ray"."""
+    is_named_after_pod = "-worker" in worker.workload
+    return is_named_after_pod or leader.startswith(worker.workload)
 
 
 def _targets_on(node: Node, cache: ClusterCache) -> Iterator[tuple[Target, Match]]:

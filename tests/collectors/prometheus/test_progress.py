@@ -190,4 +190,6 @@ def test_mistakes_are_refused():
     assert "takes the names of metrics" in refusal(
         "analyze", "--prometheus", "127.0.0.1:1", "--config", "bad.toml"
     )
+    Path("bad.toml").write_text('[prometheus]\nprogress_counters = ["trainer_uptime_seconds"]')
+    assert "would hide hangs" in refusal("analyze", "--prometheus", "127.0.0.1:1", "--config", "bad.toml")
     assert "--counters-only goes with --prometheus" in refusal("collect", "--counters-only")

@@ -231,6 +231,34 @@ def test_a_quiet_server_in_a_training_job_hides_no_hang():
     assert len(hangs(node.set(5, **WAITING))) == 1
 
 
+@pytest.mark.parametrize(
+    "before", [IDLE, TRAINING], ids=["its first step after a rest", "an unlabelled trainer"]
+)
+def test_a_server_that_does_not_poll_hides_no_hang_by_showing_no_requests(before):
+    def found(*served):
+        node = Replica(17, "chat-0", *served).set(5, 8, **before).set(8, **WAITING)
+        return [(each.alerted_at, each.summary) for each in hangs(node)]
+
+    assert found(Served(17).set(5, **QUIET)) == found() != []
+
+
+def test_with_idle_gpus_the_alert_says_how_to_rule_out_stale_gauges():
+    for levels in (IDLE, WAITING):
+        (hang,) = hangs(serving(Served(8).set(5, **STUCK), **levels))
+        assert ("first send it one request" in hang.action) == (levels is IDLE)
+
+
+@pytest.mark.parametrize(
+    ("leader", "pod", "own", "other"),
+    [("ray-head-x7k2p", "ray-b-gpu-worker-b4zq9", "ray", "ray-b"), ("run-1", "run-1-2", "run", "run-1-2")],
+)
+def test_a_leader_does_not_speak_for_anothers_pod_with_a_workers_name(leader, pod, own, other):
+    node = Replica(12, "x", Served(12, leader), node="n1").set(5, **WAITING)
+    for owner, count in ((own, 0), (other, 1)):
+        worker = Binding("w", ("GPU-n1-0",), owner, "ml", pod=pod)
+        assert sum(each.kind == "hang" for each in rebound(node, worker)) == count
+
+
 def fleet(server=VLLM, count=3, minutes=20, stop=99, **levels):
     served = [Served(minutes, f"chat-{n}", server) for n in range(count)]
     served[0].set(5, stop, **levels)
