@@ -4,6 +4,7 @@ A run is named by its cluster and `run`, as in allocations and incidents. Each r
 another attempt at the same run. The attempt is what is stored.
 """
 
+import re
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -25,6 +26,8 @@ HardwareState = Literal["fine", "faulty", "unknown"]
 
 # A fault counts from this long before an exit to this long after, as in Meta's study of its clusters.
 BEFORE_EXIT_MS, AFTER_EXIT_MS = 10 * MINUTE_MS, 5 * MINUTE_MS
+# A job whose GPU has broken waits for its collective to time out, which takes up to half an hour by default.
+STALLED_MS = 35 * MINUTE_MS
 
 # Exit reasons, as Kubernetes and Slurm spell them.
 DELETED, REQUEUED = "Deleted", "REQUEUED"
@@ -41,6 +44,23 @@ NODE_LOST = frozenset({"NodeLost", "DeletionByTaintManager", "DeletionByPodGC", 
 # The platform ended these, whatever the program's exit code.
 TAKEN_AWAY = OUT_OF_TIME | PREEMPTED | EVICTED | NODE_LOST
 SIGKILL_CODE, SIGTERM_CODE = 137, 143
+# Our own word for a container whose termination message tells of that.
+GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
+
+_OVER_DISK_LIMIT = re.compile(r"(ephemeral|emptydir).*exceed|exceed.*ephemeral", re.IGNORECASE)
+_OVER_REQUEST = re.compile(r"was using (\d{1,20})(Ki|Mi|Gi|Ti)?,")
+_UNIT_BYTES = {"": 1, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+# A node under pressure names every container that is over its request, even by a few kilobytes.
+_TELLING_BYTES = 2**30
+
+
+def overused(reason: str, detail: str) -> Literal["host memory", "local disk"] | None:
+    """What kubelet evicted a pod for using too much of, if that was the pod's own doing."""
+    if reason not in EVICTED:
+        return None
+    if any(int(n) * _UNIT_BYTES[unit] >= _TELLING_BYTES for n, unit in _OVER_REQUEST.findall(detail)):
+        return "host memory" if "resource: memory" in detail else "local disk"
+    return "local disk" if _OVER_DISK_LIMIT.search(detail) and "was using" not in detail else None
 
 
 class Exit(Struct, frozen=True, omit_defaults=True):
@@ -104,6 +124,8 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     pods: dict[str, RunPod] = {}
     # One of its GPUs that was out of memory, or nearly, just before the exit.
     full_gpu: GpuRef | None = None
+    # For a requeue with no reason, the job of another partition or QOS that took its place at once.
+    displaced_by: str = ""
     # What went unwatched around the exit: empty if nothing did, and None until that is known.
     unwatched: str | None = None
     # Whether the pipeline may still change it, as it may for some minutes after the end.

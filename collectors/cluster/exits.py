@@ -1,16 +1,24 @@
 """Reads when a pod last started, and how it last exited."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from collectors.cluster.api import Json
 from collectors.cluster.owners import Owners
+from collectors.cluster.requests import is_gpu, is_sidecar
 from schemas.clock import to_ms
-from schemas.runs import SIGKILL_CODE, SIGTERM_CODE
+from schemas.runs import GPU_OUT_OF_MEMORY, SIGKILL_CODE, SIGTERM_CODE
 
 _KILLED = SIGKILL_CODE, SIGTERM_CODE
 _DEADLINE = "DeadlineExceeded"
+# As PyTorch, CUDA, ROCm, CuPy, JAX and TensorFlow put it.
+_OUT_OF_GPU_MEMORY = re.compile(
+    r"(CUDA|HIP)( error:)? out of memory|(CUDA|HIP)_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+    r"|hipErrorOutOfMemory|CUBLAS_STATUS_ALLOC_FAILED|(torch|cuda|cuda\.memory)\.OutOfMemoryError"
+    r"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor[^\n]{0,300}GPU"
+)
 
 
 class PodExit(NamedTuple):
@@ -31,10 +39,36 @@ def _condition(item: Json, name: str) -> Json:
     return next((each for each in conditions if (each["type"], each.get("status")) == (name, "True")), {})
 
 
-def started_ms(item: Json) -> int:
-    """When it was given its node, or when one of its containers last restarted."""
+def _has_gpus(container: Json) -> bool:
+    resources = container.get("resources", {})
+    amounts = resources.get("limits", {}) | resources.get("requests", {})
+    return bool(resources.get("claims")) or any(is_gpu(name) and n != "0" for name, n in amounts.items())
+
+
+def _statuses(item: Json) -> list[Json]:
     status = item.get("status", {})
-    restarted = (each for each in status.get("containerStatuses", ()) if each.get("restartCount"))
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def own_containers(item: Json) -> list[Json]:
+    """Their statuses, but for sidecars, whose exits leave the work on the GPUs running."""
+    spec, statuses = item["spec"], _statuses(item)
+    beside = [*spec.get("containers", ()), *filter(is_sidecar, spec.get("initContainers", ()))]
+    # A sidecar that fails before the pod runs may be what keeps it from starting.
+    if item.get("status", {}).get("phase") == "Pending" or not any(map(_has_gpus, beside)):
+        return statuses
+    sidecars = {each.get("name") for each in beside if not _has_gpus(each)}
+    return [each for each in statuses if each.get("name") not in sidecars]
+
+
+def started_ms(item: Json, containers: Sequence[Json]) -> int:
+    """When it was given its node, or when one of its own containers last restarted."""
+    status = item.get("status", {})
+    restarted = (
+        each
+        for each in status.get("containerStatuses", ())
+        if each.get("restartCount") and each in containers
+    )
     states = (state for each in restarted for state in each.get("state", {}).values())
     if restarted_ms := max((_time_ms(each.get("startedAt")) for each in states), default=0):
         return restarted_ms
@@ -45,6 +79,8 @@ def read_exit(item: Json, containers: Iterable[Json], owners: Owners) -> PodExit
     metadata, status = item["metadata"], item.get("status", {})
     phase = status.get("phase")
     end = _last_exit(containers, has_succeeded=phase == "Succeeded")
+    if phase == "Failed" and not end.get("exitCode"):
+        end = _last_exit(_statuses(item), has_succeeded=False)
     code, at_ms = end.get("exitCode"), _time_ms(end.get("finishedAt"))
     was_deleted = False
     if asked_ms := _time_ms(metadata.get("deletionTimestamp")):
@@ -61,7 +97,15 @@ def read_exit(item: Json, containers: Iterable[Json], owners: Owners) -> PodExit
     if was_deleted and not reason and _is_past_deadline(owners.job_with_deadline(metadata), asked_ms):
         reason = _DEADLINE
     detail = (status.get("message") or disruption.get("message") or "") if reason else ""
-    return PodExit(reason or end.get("reason", ""), code, detail, at_ms, was_deleted)
+    return PodExit(reason or _reason_of(end), code, detail, at_ms, was_deleted)
+
+
+def _reason_of(end: Json) -> str:
+    """The message can be the program's output, so nothing of it is kept but this one fact."""
+    has_failed = end.get("reason") == "Error" and end.get("exitCode") not in (0, *_KILLED)
+    if has_failed and _OUT_OF_GPU_MEMORY.search(end.get("message") or ""):
+        return GPU_OUT_OF_MEMORY
+    return str(end.get("reason", ""))
 
 
 def _is_past_deadline(job: Json | None, at_ms: int) -> bool:
@@ -73,7 +117,7 @@ def _is_past_deadline(job: Json | None, at_ms: int) -> bool:
 
 
 def _last_exit(containers: Iterable[Json], has_succeeded: bool) -> Json:
-    """Of each container's latest exit, the most telling. Its message can be the program's output."""
+    """Of each container's latest exit, the most telling."""
     states = ((each.get("state", {}), each.get("lastState", {})) for each in containers)
     exits = [end for now, last in states if (end := now.get("terminated") or last.get("terminated"))]
 

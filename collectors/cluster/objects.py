@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from collectors.cluster.api import Json
 from collectors.cluster.constraints import read_constraints
-from collectors.cluster.exits import read_exit, started_ms
+from collectors.cluster.exits import own_containers, read_exit, started_ms
 from collectors.cluster.owners import Owners
 from collectors.cluster.requests import is_gpu, pod_requests, read_amounts, reported
 from schemas.clock import to_ms
@@ -44,7 +44,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
     if not _wants_gpus(requests) and not spec.get("resourceClaims"):
         return None
     ownership, annotations = owners.ownership(metadata), metadata.get("annotations") or {}
-    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    containers = own_containers(item)
     ending, state = read_exit(item, containers, owners), _pod_state(item)
     stuck: Json = next(
         (each["state"]["waiting"] for each in containers if "waiting" in each.get("state", {})), {}
@@ -77,7 +77,7 @@ def read_pod(item: Json, owners: Owners) -> Pod | None:
         exit_detail=ending.detail[:MAX_REASON_CHARS],
         exited_ms=ending.at_ms,
         deleted=ending.was_deleted,
-        started_ms=started_ms(item),
+        started_ms=started_ms(item, containers),
         constraints=read_constraints(spec) if state == "waiting" else Constraints(),
         gated=state == "waiting" and bool(spec.get("schedulingGates")),
         cron_run=ownership.cron_run,

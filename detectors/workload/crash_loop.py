@@ -25,7 +25,7 @@ from schemas.cluster import Pod
 from schemas.events import CONTEXT_MIB, HELD_MIB, Binding
 from schemas.gpu_models import is_superchip
 from schemas.incidents import GpuRef, Incident, Series, Severity, name_gpus
-from schemas.runs import SIGKILL_CODE, SIGTERM_CODE, TAKEN_AWAY
+from schemas.runs import GPU_OUT_OF_MEMORY, SIGKILL_CODE, SIGTERM_CODE, TAKEN_AWAY, overused
 from schemas.text import duration
 
 # The ranks of a job die together, which is one failure. Restarts of one pod are each their own.
@@ -33,6 +33,7 @@ _TOGETHER_MS = 60_000
 _MAX_FAILURES = 64
 _EVIDENCE_MINUTES = 30
 _OUT_OF_MEMORY = "OUT_OF_MEMORY"
+_EVICTED_FOR = "an eviction for its use of "
 _SHORT_LIFE_S, _LITTLE_WORK = 600, 0.6
 _OF_TYPICAL_DURATION = 0.2
 # A program that is restarted fails at the same point each time. A sweep, or a person at work, varies.
@@ -68,8 +69,11 @@ def pod_failure(before: Pod, after: Pod) -> str | None:
     if after.slurm:
         return _job_failure(before, after)
     reason, code = after.exit_reason, after.exit_code
+    has_ended = after.state == "finished" != before.state
+    if has_ended and (resource := overused(reason, after.exit_detail)):
+        return _EVICTED_FOR + resource
     failed = (
-        after.state == "finished" != before.state
+        has_ended
         and reason not in TAKEN_AWAY
         and (reason == "OOMKilled" or code not in (None, 0, SIGKILL_CODE, SIGTERM_CODE))
     )
@@ -337,6 +341,10 @@ def _explain(loop: Sequence[Failure], count: int, since_ms: int, allocation: All
         action = "Read the last attempt's log"
     if last.reason == "OOMKilled":
         action = "Raise its limit on host memory, or lower what it loads"
+    elif last.reason == GPU_OUT_OF_MEMORY:
+        action = "Lower its batch size, or give it more GPU memory"
+    elif last.reason.startswith(_EVICTED_FOR):
+        action = f"Ask for as much {last.reason.removeprefix(_EVICTED_FOR)} as it uses, or have it use less"
     if allocation.workload_class == "inference":
         meanwhile = "roll back to the last version that worked"
     else:

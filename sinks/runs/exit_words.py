@@ -2,7 +2,17 @@
 
 import signal
 
-from schemas.runs import DELETED, EVICTED, NODE_LOST, OUT_OF_MEMORY, OUT_OF_TIME, PREEMPTED, REQUEUED, Exit
+from schemas.runs import (
+    DELETED,
+    EVICTED,
+    GPU_OUT_OF_MEMORY,
+    NODE_LOST,
+    OUT_OF_MEMORY,
+    OUT_OF_TIME,
+    PREEMPTED,
+    REQUEUED,
+    Exit,
+)
 
 _BY_REASON = {
     **dict.fromkeys(OUT_OF_MEMORY, "was killed for lack of host memory"),
@@ -10,6 +20,7 @@ _BY_REASON = {
     **dict.fromkeys(PREEMPTED, "was preempted"),
     **dict.fromkeys(EVICTED, "was evicted"),
     **dict.fromkeys(NODE_LOST, "lost its node"),
+    GPU_OUT_OF_MEMORY: "ran out of GPU memory",
     DELETED: "was deleted",
     "CANCELLED": "was cancelled",
     "REVOKED": "was revoked",

@@ -6,7 +6,7 @@ from typing import Literal
 from schemas.clock import MINUTE_MS, to_ms
 from schemas.events import xid_name
 from schemas.incidents import Fault, GpuRef, Incident, Severity
-from schemas.runs import AFTER_EXIT_MS, BEFORE_EXIT_MS, Attempt, Sign
+from schemas.runs import AFTER_EXIT_MS, BEFORE_EXIT_MS, STALLED_MS, Attempt, Sign
 from sinks.incidents.faults import is_drill, is_on_hardware, own_faults
 
 MEMORY_KINDS = ("memory_leak", "memory_spike")
@@ -14,8 +14,6 @@ MEMORY_KINDS = ("memory_leak", "memory_spike")
 _NEVER_FATAL = ("throttling", "overheating", "repeat_offender", "gpus_unadvertised", "rule")
 # A unit that couldn't be retired is a matter for the vendor, but the program goes on.
 _SURVIVED_XIDS = {"Xid 157", "Xid 161"}
-# A job whose GPU has broken waits for its collective to time out, which takes up to half an hour by default.
-_STALLED_MS = 35 * MINUTE_MS
 _MOST_SIGNS = 16
 _Bearing = Literal["own", "possible", "nearby"]
 
@@ -103,18 +101,21 @@ def _program_errors(attempt: Attempt, incident: Incident, exit_ms: int) -> Itera
     if incident.own_blame != "application":
         return
     for line in incident.xids:
-        device, from_ms = line.device, max(attempt.started_ms, exit_ms - BEFORE_EXIT_MS)
-        times_ms = [to_ms(at) for at in (line.first_at, line.last_at)]
-        times_ms = [at_ms for at_ms in times_ms if from_ms <= at_ms <= exit_ms + MINUTE_MS]
+        device, times_ms = line.device, [to_ms(at) for at in (line.first_at, line.last_at)]
+        times_ms = [at_ms for at_ms in times_ms if attempt.started_ms <= at_ms <= exit_ms + MINUTE_MS]
         if not times_ms or device.node not in attempt.gpus:
             continue
+        if incident.run != attempt.run and bearing_of(attempt, device.node, [device]) != "own":
+            continue
+        # An earlier one, or another program's on a GPU that they share, didn't end it.
         is_other = incident.workload and incident.job != attempt.job
-        if not is_other and (
-            incident.run == attempt.run or bearing_of(attempt, device.node, [device]) == "own"
-        ):
-            summary = _own_summary(incident)
-            yield Sign(incident.id, "xid", "application", times_ms[0], summary, device.node, (device,), True)
-            return
+        fresh_ms = [at_ms for at_ms in times_ms if at_ms >= exit_ms - BEFORE_EXIT_MS and not is_other]
+        yield Sign(
+            *(incident.id, "xid", "application", (fresh_ms or times_ms)[0], _own_summary(incident)),
+            *(device.node, (device,)),
+            is_fatal=bool(fresh_ms),
+            bearing="own" if fresh_ms else "old",
+        )
 
 
 def _of_fault(
@@ -130,7 +131,7 @@ def _of_fault(
     is_critical = fault.severity is Severity.CRITICAL and fault.kind not in _NEVER_FATAL
     bearing = bearing_of(attempt, fault.node, fault.gpus)
     if is_critical and bearing != "nearby":
-        stalled_ms = attempt.started_ms if fault.kind == "gpu_lost" else exit_ms - _STALLED_MS
+        stalled_ms = attempt.started_ms if fault.kind == "gpu_lost" else exit_ms - STALLED_MS
         from_ms = min(from_ms, max(attempt.started_ms, stalled_ms))
     # Only a GPU that stays broken harms the program after the one that it hit.
     fresh_ms = [
@@ -139,8 +140,9 @@ def _of_fault(
     is_serious = fault.severity is not Severity.INFO
     is_open = not ended or to_ms(ended) >= exit_ms
     # A fault that pages nobody, or that the settings have made quiet, still means that not all was well.
-    is_worth_noting = is_serious or (fresh_ms and bearing == "own" and fault.kind not in _NEVER_FATAL)
-    if not (is_worth_noting and times_ms and (fresh_ms or (is_open and bearing == "own"))):
+    touched = bearing == "own" and any(at_ms >= attempt.started_ms for at_ms in times_ms)
+    is_worth_noting = is_serious or (touched and fault.kind not in _NEVER_FATAL)
+    if not (is_worth_noting and times_ms and (fresh_ms or touched or (is_open and bearing == "own"))):
         return
     ends_programs = fault.kind in ("xid", "logged_fault") and fault.cause not in _SURVIVED_XIDS
     yield Sign(
@@ -148,7 +150,7 @@ def _of_fault(
         summary=fault.summary or _own_summary(incident),
         node=fault.node,
         gpus=fault.gpus,
-        is_fatal=is_critical
+        is_fatal=(is_critical and (is_open or bool(fresh_ms)))
         or (is_serious and bool(fresh_ms) and (ends_programs or fault.kind == "node_silent")),
         bearing=bearing if fresh_ms else "old",
     )

@@ -8,6 +8,7 @@ from schemas.incidents import name_gpus
 from schemas.runs import (
     BEFORE_EXIT_MS,
     EVICTED,
+    GPU_OUT_OF_MEMORY,
     NODE_LOST,
     OUT_OF_MEMORY,
     OUT_OF_TIME,
@@ -21,6 +22,7 @@ from schemas.runs import (
     HardwareState,
     Sign,
     Verdict,
+    overused,
 )
 from schemas.text import duration
 from sinks.runs.signs import MEMORY_KINDS
@@ -42,7 +44,7 @@ def judge(attempt: Attempt, signs: tuple[Sign, ...]) -> Verdict:
         return Verdict()
     standing = [each for each in signs if not each.is_dismissed]
     faults = [each for each in standing if each.blame != "application"]
-    hardware, note = _hardware(attempt, exit, faults)
+    hardware, note = _hardware(attempt, exit, standing, faults)
     found = _cause(attempt, exit, standing, faults, hardware)
     lost = [exit.node] if found.cause == "hardware" and exit.reason in NODE_LOST and exit.node else []
     return Verdict(
@@ -63,13 +65,18 @@ def _told(sign: Sign, exit: Exit) -> str:
     return f"{when if abs(apart_s) >= 1 else 'At the exit'}: {sign.summary}"
 
 
-def _hardware(attempt: Attempt, exit: Exit, faults: Sequence[Sign]) -> tuple[HardwareState, str]:
+def _hardware(
+    attempt: Attempt, exit: Exit, signs: Sequence[Sign], faults: Sequence[Sign]
+) -> tuple[HardwareState, str]:
     if own := [each for each in faults if each.bearing in ("own", "old")]:
         is_known = any(each.blame != "unknown" for each in own)
         lead = "Its hardware had trouble, which alone doesn't show that this ended it."
         return "faulty" if is_known else "unknown", f"{lead} {_told(own[0], exit)}"
     if possible := [each for each in faults if each.bearing == "possible"]:
         return "unknown", f"A GPU that may have been one of its own had a fault. {_told(possible[0], exit)}"
+    if xids := [each for each in signs if each.kind == "xid" and each.blame == "application"]:
+        lead = "Its GPU logged an Xid that programs usually cause, though a failing GPU can too."
+        return "unknown", lead if xids[0].is_fatal else f"{lead} {_told(xids[0], exit)}"
     if exit.reason in NODE_LOST:
         return "unknown", ""
     if attempt.unwatched is None and attempt.is_followed:
@@ -149,8 +156,8 @@ def _evicted(attempt: Attempt, exit: Exit) -> _Cause:
     said = exit.detail.lower()
     if "resource: memory" in said or "memorypressure" in said:
         return _Cause("host_memory", True, "Its node ran short of host memory. That is not GPU memory.")
-    if "exceed" in said and ("ephemeral" in said or "emptydir" in said):
-        return _Cause("application", True, "It wrote more to its local disk than its limit allows.")
+    if overused(exit.reason, exit.detail):
+        return _Cause("application", True, "It wrote more to its local disk than it had asked for.")
     taken_back = attempt.capacity == "spot" and exit.reason != "EvictionByEvictionAPI"
     reason = (
         "Its spot node was taken back." if taken_back else "The platform took its node or its place there."
@@ -161,15 +168,20 @@ def _evicted(attempt: Attempt, exit: Exit) -> _Cause:
 def _own_failure(
     attempt: Attempt, exit: Exit, signs: Sequence[Sign], faults: Sequence[Sign], hardware: HardwareState
 ) -> _Cause:
+    if exit.reason == GPU_OUT_OF_MEMORY:
+        return _Cause("gpu_memory", True, "Its termination message says that it ran out of GPU memory.")
     if suspects := [each for each in faults if each.is_fatal and each.bearing in ("possible", "old")]:
         where = (
             "that may have been its own" if suspects[0].bearing == "possible" else "that had failed earlier"
         )
         return _Cause("unknown", False, f"It may be the program, or a GPU {where}.")
-    if errors := [each for each in signs if each.kind == "xid" and each.blame == "application"]:
+    if errors := [each for each in signs if each.is_fatal and each.blame == "application"]:
         return _Cause("application", True, f"Its own code failed on the GPU. {_told(errors[0], exit)}")
     if exit.reason.startswith(_NEVER_RAN):
         return _Cause("unknown", False, "Kubernetes couldn't start it, or lost track of it.")
+    if attempt.displaced_by and exit.code in (None, 0, SIGKILL_CODE, SIGTERM_CODE):
+        other = attempt.displaced_by.removeprefix("slurm/")
+        return _Cause("preemption", False, f"Job {other} took its place as soon as it was requeued.")
     if exit.code in (SIGKILL_CODE, SIGTERM_CODE):
         sender = "a person, a failed probe or the kernel when the host ran out of memory"
         sender = sender if exit.code == SIGKILL_CODE else "a person, a launcher or a failed probe"

@@ -6,6 +6,7 @@ from schemas.clock import MINUTE_MS
 from schemas.cluster import Pod
 from schemas.runs import (
     DELETED,
+    GPU_OUT_OF_MEMORY,
     NODE_LOST,
     OUT_OF_MEMORY,
     SIGKILL_CODE,
@@ -65,7 +66,7 @@ def first_exit(exits: Iterable[Exit]) -> Exit | None:
     def rank(exit: Exit) -> tuple[bool, bool, int, bool, str]:
         within_ms = _NODE_LOST_WITHIN_MS if exit.reason in NODE_LOST else _TOGETHER_MS
         is_close = exit.at_ms - first_ms <= within_ms
-        has_reason = is_close and exit.reason in TAKEN_AWAY | OUT_OF_MEMORY
+        has_reason = is_close and exit.reason in TAKEN_AWAY | OUT_OF_MEMORY | {GPU_OUT_OF_MEMORY}
         # An operator deletes the other ranks when one fails, and times are in whole seconds.
         was_killed = exit.outcome == "stopped" or exit.code in (SIGKILL_CODE, SIGTERM_CODE)
         return not has_reason, not is_close, exit.at_ms, was_killed, exit.pod

@@ -1,7 +1,10 @@
 """Remembers when each GPU's memory was last full, since no exit code says that a program ran out of it."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
+from detectors.arrays.columns import Bools
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
 from schemas.incidents import GpuRef
@@ -13,6 +16,11 @@ _FULL_SHARE = 0.97
 _LATELY_MS = 3 * MINUTE_MS
 
 
+def _is_full(window: Window) -> Bools:
+    full: Bools = window.readings.memory_peak_mib >= _FULL_SHARE * window.memory_total_mib
+    return full
+
+
 class FullMemory:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -20,16 +28,30 @@ class FullMemory:
         self.by_run: dict[str, tuple[int, GpuRef]] = {}
 
     def add(self, window: Window) -> None:
-        peak_mib, total_mib = window.readings.memory_peak_mib, window.memory_total_mib
         # In a run's first window, the memory may be that of the run before.
         is_own = window.placement.since_ms <= window.end_ms - 1000 * window.length_s
         # A rank that dies first is followed by the others only when they time out.
         oldest_ms = window.end_ms - 10 * _LATELY_MS
         self.by_run = {run: each for run, each in self.by_run.items() if each[0] >= oldest_ms}
-        for slot in np.flatnonzero(is_own & (peak_mib >= _FULL_SHARE * total_mib)).tolist():
+        for slot in np.flatnonzero(is_own & _is_full(window)).tolist():
             if gpu := self._fleet.by_slot.get(slot):
                 for share in gpu.shares:
                     self.by_run[share.allocation.run] = window.end_ms, gpu.ref
+
+    def filled_at_exit(self, window: Window, attempts: Iterable[Attempt]) -> Iterator[tuple[Attempt, GpuRef]]:
+        """The window in which a program dies closes after its exit, when it may have lost its GPUs."""
+        if not len(slots := np.flatnonzero(_is_full(window))):
+            return
+        from_ms = window.end_ms - 1000 * window.length_s
+        for attempt in attempts:
+            if attempt.full_gpu or not (attempt.exit and attempt.started_ms <= from_ms <= attempt.exit.at_ms):
+                continue
+            gpus = filter(None, map(self._fleet.by_slot.get, slots.tolist()))
+            full = (
+                gpu.ref for gpu in gpus if any(gpu.ref.is_same(o.ref) for o in attempt.gpus.get(gpu.node, ()))
+            )
+            if ref := next(full, None):
+                yield attempt, ref
 
     def full_gpu(self, attempt: Attempt) -> GpuRef | None:
         full_ms, gpu = self.by_run.get(attempt.run, (0, None))

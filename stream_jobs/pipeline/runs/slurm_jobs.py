@@ -1,5 +1,6 @@
 """Makes attempts of Slurm's jobs. Each start of a job is one, and the job's first part says how it ends."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from schemas.cluster import SLURM_GPU, Pod, SlurmJob
@@ -11,6 +12,8 @@ from stream_jobs.pipeline.runs.exits import no_later, outcome_of
 from stream_jobs.pipeline.runs.owners import set_owner
 
 _LOST_STATES = ("DOWN", "NOT_RESPONDING")
+# A preemptor starts once its victim has stopped, which Slurm allows 30 s for by default.
+_DISPLACED_WITHIN_MS = 90_000
 
 
 class SlurmRuns:
@@ -20,6 +23,7 @@ class SlurmRuns:
         self._attempts = attempts
         self._cache = cache
         self._place = place
+        self._has_news = False
 
     def note(self, before: Pod | None, after: Pod | None, now_ms: int) -> None:
         if after is None or after.slurm is None:
@@ -60,7 +64,7 @@ class SlurmRuns:
         return attempt
 
     def _begin(self, job: Pod, slurm: SlurmJob, now_ms: int) -> Attempt:
-        started_ms = no_later(slurm.started_ms, now_ms)
+        started_ms, self._has_news = no_later(slurm.started_ms, now_ms), True
         # Its node may have seen it start, or even end, before the controller was asked.
         seen = [each for each in self._attempts.of(job.run) if each.source == "bindings"]
         seen = [each for each in seen if each.ended_ms is None or each.ended_ms >= started_ms]
@@ -90,10 +94,37 @@ class SlurmRuns:
     def _requeue(self, job: Pod, now_ms: int, reason: str = "") -> None:
         """Slurm shows a preemption only until the job has stopped, and a lost node only by its state."""
         if attempt := self._started(job.run):
-            node = self._lost_node(attempt)
+            node, self._has_news = self._lost_node(attempt), True
             reason = reason or ("NODE_FAIL" if node else REQUEUED)
             at_ms = job.exited_ms if attempt.started_ms < job.exited_ms < now_ms else now_ms
             self._attempts.end(attempt, Exit(at_ms, "failed", reason, job.exit_code, node=node), at_ms)
+
+    def find_displaced(self) -> None:
+        """Once a preempted job has stopped, only the job that took its place shows why it was requeued."""
+        if not self._has_news:
+            return
+        self._has_news = False
+        requeued = {
+            each.run: each
+            for each in self._attempts.by_id.values()
+            if each.exit and each.exit.reason == REQUEUED and not each.displaced_by
+        }
+        if not requeued:
+            return
+        jobs = [(each, each.slurm) for each in self._cache.all() if isinstance(each, Pod) and each.slurm]
+        # Slurm preempts only between partitions or between QOS.
+        queues = {job.run: (slurm.partition, slurm.qos) for job, slurm in jobs if job.run in requeued}
+        on_node = defaultdict(list)
+        for job, slurm in jobs:
+            on_node[job.node].append((slurm.started_ms, job.run, (slurm.partition, slurm.qos)))
+        for run, own_queue in queues.items():
+            attempt = requeued[run]
+            for started_ms, other, queue in sorted(each for node in attempt.gpus for each in on_node[node]):
+                after_ms = started_ms - (attempt.ended_ms or 0)
+                if other != run and queue != own_queue and 0 <= after_ms <= _DISPLACED_WITHIN_MS:
+                    attempt.displaced_by = clean_name(other)
+                    self._attempts.touch(attempt)
+                    break
 
     def _lost_node(self, attempt: Attempt) -> str:
         listed = filter(None, map(self._cache.node, attempt.nodes))

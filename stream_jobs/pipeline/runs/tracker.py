@@ -69,6 +69,7 @@ class RunTracker:
             elif isinstance(after, ClusterNode) and after.slurm and after.state != "ready":
                 self._slurm.note_node_change(after.name)
         self._pods.end_exited()
+        self._slurm.find_displaced()
 
     def follow_allocations(self, now_ms: int) -> None:
         names = sorted(self.changed_nodes)
@@ -77,6 +78,9 @@ class RunTracker:
 
     def add(self, window: Window) -> None:
         self._memory.add(window)
+        for attempt, gpu in self._memory.filled_at_exit(window, self._attempts.by_id.values()):
+            attempt.full_gpu = gpu
+            self._attempts.touch(attempt)
 
     def pass_time(self, now_ms: int) -> None:
         self._watch.check(now_ms)

@@ -1,7 +1,8 @@
 """Knows since when each node has been watched closely enough to vouch for its hardware."""
 
+from schemas.clock import MINUTE_MS
 from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, NodeCollector
-from schemas.runs import BEFORE_EXIT_MS, Attempt
+from schemas.runs import BEFORE_EXIT_MS, STALLED_MS, Attempt
 from schemas.text import listed
 from stream_jobs.pipeline.fleet.last_samples import is_unbroken
 from stream_jobs.pipeline.fleet.model import ClusterModel
@@ -26,8 +27,11 @@ class Watch:
         self.since_ms = found
 
     def unwatched(self, attempt: Attempt) -> str:
-        """What had a gap between now and shortly before the attempt's exit."""
-        from_ms = max(attempt.started_ms, attempt.exit.at_ms - BEFORE_EXIT_MS if attempt.exit else 0)
+        """What had a gap since the earliest fault that could have led to the attempt's exit."""
+        exit_ms = attempt.exit.at_ms if attempt.exit else 0
+        # A node that came with the run takes a moment to be heard.
+        heard_ms = max(attempt.started_ms, min(attempt.started_ms + MINUTE_MS, exit_ms - BEFORE_EXIT_MS))
+        from_ms = max(heard_ms, exit_ms - STALLED_MS)
         for what, wording in ((_READINGS, "the GPUs of"), (_KERNEL_LOG, "the kernel log of")):
             since_ms = self.since_ms[what]
             if nodes := [name for name in attempt.nodes if since_ms.get(name, from_ms + 1) > from_ms]:

@@ -289,3 +289,48 @@ def test_a_run_that_never_reached_the_cluster_fails(write, tmp_path):
     )
     assert "the cluster was never read" in done.stderr
     assert (tmp_path / "out.jsonl").read_text() == ""
+
+
+def pod_with_sidecars(phase, main, sidecar):
+    spec = {
+        "nodeName": "n1",
+        "containers": [{"name": "main", "resources": {"limits": {GPU: "1"}}}, {"name": "logs"}],
+        "initContainers": [{"name": "proxy", "restartPolicy": "Always"}],
+    }
+    status = {
+        "phase": phase,
+        "containerStatuses": [{"name": "main"} | main, {"name": "logs"} | sidecar],
+        "initContainerStatuses": [{"name": "proxy"} | sidecar],
+    }
+    metadata = {"name": "p", "namespace": "ml", "uid": "u", "creationTimestamp": CREATED}
+    return read_pod(
+        {"metadata": metadata, "spec": spec, "status": status}, Owners(StoredOwners(), KubernetesSettings())
+    )
+
+
+def exited(code, reason="Error", **more):
+    return {"state": {"terminated": {"exitCode": code, "reason": reason} | more}}
+
+
+def test_a_sidecars_exit_counts_only_where_it_stops_the_pod():
+    looping = {"restartCount": 2, "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
+    looping["lastState"] = exited(3)["state"]
+    running = pod_with_sidecars("Running", {"state": {"running": {}}}, looping)
+    assert (running.restarts, running.reason, running.exit_code) == (0, "", None)
+    assert pod_with_sidecars("Pending", {}, looping).restarts == 4
+    late = exited(3, finishedAt=CREATED)
+    assert pod_with_sidecars("Failed", exited(137, "OOMKilled"), late).exit_reason == "OOMKilled"
+    assert pod_with_sidecars("Failed", exited(0, "Completed"), late).exit_code == 3
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        ("hunter2\ntorch.OutOfMemoryError: CUDA out of memory.", "GpuOutOfMemory"),
+        ("hunter2: out of memory", "Error"),
+    ],
+)
+def test_of_a_termination_message_only_a_lack_of_gpu_memory_is_kept(message, reason):
+    pod = pod_with_sidecars("Failed", exited(1, message=message), {})
+    assert pod.exit_reason == reason
+    assert "hunter2" not in repr(pod)

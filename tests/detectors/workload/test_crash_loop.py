@@ -23,13 +23,13 @@ def test_a_pod_that_keeps_restarting_is_one_alert_until_it_stops():
     assert sum(incident.lost_gpu_hours.values()) == pytest.approx(4 * 20 / 60)
 
 
-def tasks(endings):
+def tasks(endings, **more):
     states = []
     for number, (reason, code) in enumerate(endings):
         pod = replace(POD, name=f"task-{number}", uid=str(number), run=f"task-{number}")
         states += [
             (3 * number, [pod]),
-            (3 * number + 2, [replace(pod, state="finished", exit_reason=reason, exit_code=code)]),
+            (3 * number + 2, [replace(pod, state="finished", exit_reason=reason, exit_code=code, **more)]),
         ]
     return with_pods(states)
 
@@ -44,6 +44,29 @@ def test_runs_that_fail_one_after_another_are_a_loop():
 )
 def test_some_failures_among_successes_and_evictions_are_none(endings):
     assert tasks(endings).incidents() == []
+
+
+@pytest.mark.parametrize(
+    ("said", "resources"),
+    [
+        (
+            "The node was low on resource: memory. Container a was using 4395616Ki, request is 0",
+            ["host memory"],
+        ),
+        ("Pod ephemeral local storage usage exceeds the total limit of containers 1Gi.", ["local disk"]),
+        ('Usage of EmptyDir volume "scratch" exceeds the limit "1Gi".', ["local disk"]),
+        (
+            "The node was low on resource: ephemeral-storage. Container a was using 60Ki, which exceeds its",
+            [],
+        ),
+        ("The node was low on resource: memory.", []),
+    ],
+)
+def test_evictions_for_a_pods_own_use_are_a_loop(said, resources):
+    found = tasks([("TerminationByKubelet", 137)] * 3, exit_detail=said).incidents()
+    assert [each.cause for each in found if each.alerted_at] == [
+        f"an eviction for its use of {o}" for o in resources
+    ]
 
 
 def test_replicas_that_each_restart_once_are_none():

@@ -12,10 +12,12 @@ from sinks.runs.reading import failed_attempts
 from tests.support.database_check import play, stored_attempts, stored_incidents
 from tests.support.runs import EXIT_MINUTE, ending, job_node, log_of
 from tests.support.scenarios import START_MS, WAITING, at_minute, pci, records
+from tests.support.slurm_answers import START_S, job, node, running, slurm_log
 
 NO_LOG = Status("n1", (), ("no_kernel_log",))
 LOG_BROKE = Status("n1", (Problem("kernel_log_unreadable", "denied"),))
 LOW = "The node was low on resource: memory."
+DISK = "The node was low on resource: ephemeral-storage. Container main was using 90Gi, request is 0."
 
 CASES = {
     "a bug": (ending(1), job_node(), "application", True, "fine"),
@@ -37,6 +39,25 @@ CASES = {
         "gpu_memory",
         False,
         "fine",
+    ),
+    "filled as it died": (
+        ending(1, at=13.9),
+        job_node(until=13.9).set(13.4, 14, gpus=[1], memory_used_mib=81_000),
+        "gpu_memory",
+        False,
+        "fine",
+    ),
+    "said so itself": (ending(1, "GpuOutOfMemory"), job_node(), "gpu_memory", True, "fine"),
+    "filled the disk": (ending(137, "Evicted", exit_detail=DISK), job_node(), "application", True, "fine"),
+    "its Xid, watched": (ending(134), job_node().xid(13.9, 31), "application", True, "unknown"),
+    "its Xid, early": (ending(1), job_node().xid(1, 31), "application", False, "unknown"),
+    "a row, early": (ending(1), job_node().xid(1, 63, 1), "application", False, "faulty"),
+    "early gap in the log": (
+        ending(1),
+        job_node().event(2, LOG_BROKE).event(3, Status("n1", ())),
+        "application",
+        False,
+        "unknown",
     ),
     "full long ago": (ending(1), job_node().set(3, 5, memory_used_mib=81_000), "application", True, "fine"),
     "Xid before": (ending(1), job_node().xid(13.5, 79, 1), "hardware", True, "faulty"),
@@ -114,3 +135,22 @@ def test_with_no_scheduler_only_a_fault_shows_that_a_run_failed(xids, cause, one
     play(one_database, records(scenario))
     (found,) = stored_attempts(one_database)
     assert (found.attempt.outcome, found.verdict.cause, found.verdict.is_settled) == ("unknown", cause, False)
+
+
+@pytest.mark.parametrize(
+    ("partition", "after_s", "cause"),
+    [("urgent", 2, "preemption"), ("main", 2, "unknown"), ("urgent", 200, "unknown")],
+)
+def test_a_requeue_between_two_readings_is_told_by_the_job_that_took_its_place(
+    partition, after_s, cause, one_database
+):
+    def listed(minute):
+        if minute < 2:
+            return [node("n1"), running(7, "n1", [0, 1])]
+        other = running(8, "n1", [0, 1], partition=partition, start_time=START_S + 100 + after_s)
+        requeued = job(7, restart_cnt=1, submit_time=START_S + 100)
+        return [node("n1"), requeued, *[other] * (60 * minute >= 100 + after_s)]
+
+    play(one_database, slurm_log(7, listed))
+    (verdict,) = (each.verdict for each in stored_attempts(one_database) if each.attempt.run == "slurm/7")
+    assert (verdict.cause, verdict.is_settled) == (cause, False)
