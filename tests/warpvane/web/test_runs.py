@@ -74,6 +74,15 @@ def test_why_tells_the_story_of_a_pod_that_is_gone(url):
     assert "waiter-1: waiting" in run("why", "waiter", "--database", url).stdout
 
 
+def test_a_pod_that_runs_again_is_told_why_it_had_failed(one_database):
+    changes = ending(1, state="running", restarts=1)
+    play(one_database, log_of({at: changes[at] for at in (0, 14)}, job_node(until=21)))
+    (story,) = run_json("why", "train", "--database", one_database.url)["runs"]
+    assert (story["outcome"], story["cause"]) == ("running", None)
+    assert "last attempt that failed. The cause was the application." in story["explanation"]
+    assert "The hardware was fine" in story["explanation"]
+
+
 def test_a_name_that_fits_none_or_several(url):
     assert "the nearest workloads are ml/train" in refusal("why", "trian", "--database", url)
     assert "fits a/eval and b/eval; give one's full name" in refusal("why", "eval", "--database", url)

@@ -90,7 +90,7 @@ class RunStory(Run, kw_only=True):
     # The failed pod that its Job made it in place of.
     retry_of: str | None
     steps: list[Step]
-    # Why it ended and what is known of the hardware, in sentences. Empty while it runs and if it succeeded.
+    # Why it ended, or last failed if it has gone on since, and what is known of the hardware, in sentences.
     explanation: str
     blamed_nodes: tuple[str, ...]
     blamed_gpus: tuple[GpuRef, ...]
@@ -135,11 +135,19 @@ def run_story(view: FleetView, cluster: str, run: str) -> RunStory:
         pods=sorted(last.pods),
         retry_of=retry_of,
         steps=tell(found, view.among(incidents.values()), now_ms),
-        explanation=" ".join(filter(None, (cause_words(verdict), verdict.reason, verdict.hardware_note))),
+        explanation=_explain(found),
         blamed_nodes=verdict.blamed_nodes,
         blamed_gpus=verdict.blamed_gpus,
         cost=_cost(view, found, now_ms),
     )
+
+
+def _explain(found: Sequence[StoredAttempt]) -> str:
+    verdict, lead = found[-1].verdict, ""
+    failures = [each.verdict for each in found if each.verdict.cause]
+    if failures and found[-1].attempt.outcome in ("running", "succeeded"):
+        verdict, lead = failures[-1], "This is about its last attempt that failed."
+    return " ".join(filter(None, (lead, cause_words(verdict), verdict.reason, verdict.hardware_note)))
 
 
 def _is_shown(view: FleetView, attempt: Attempt) -> bool:
