@@ -10,6 +10,7 @@ from detectors.arrays.groups import group_count
 from detectors.verdicts import CLEAR, UNKNOWN
 from detectors.window import Window
 from detectors.windowed import WindowDetector
+from detectors.workload.progress import WorkloadProgress
 from detectors.workload.ranks import Barriers
 
 
@@ -26,6 +27,16 @@ class Activity(NamedTuple):
     is_paused: Bools
     # Whether no rank of its run works, as in a checkpoint. One that does is more likely evaluating.
     may_save: Bools
+    # Whether its run's counters stand still, which may yet turn out to be a hang.
+    is_stalled: Bools
+
+
+def _by_counters(window: Window) -> tuple[Bools, Bools]:
+    """The GPUs whose workload moves, and those whose workload has work and stands still."""
+    moves, is_stalled = np.zeros((2, len(window.placement.run)), bool)
+    for each in window.of(WorkloadProgress).replicas:
+        moves[each.slots], is_stalled[each.slots] = each.is_current and each.is_moving, bool(each.stalls)
+    return moves, is_stalled
 
 
 def activity_in(window: Window, is_broken: Bools) -> Activity:
@@ -35,16 +46,25 @@ def activity_in(window: Window, is_broken: Bools) -> Activity:
     working_ms = np.where(is_read, covered_ms * now.working_share, 0)
     # A broken GPU's idle time is booked to its pool.
     idle_ms = (covered_ms - working_ms) * ~is_broken
-    waiting_ms = np.zeros(len(runs))
-    if waits.ranks and np.count_nonzero(waits.waiting):
-        waiting_ms = working_ms * (waits.waiting & ~waits.ranks.working)
-        working_ms = working_ms - waiting_ms
+    spins = (working_ms > 0) & waits.waiting & ~waits.ranks.working if waits.ranks else np.zeros_like(is_read)
     # A broken GPU's readings prove no work, unless it is its run's only GPU.
-    works = (working_ms > 0) & (~is_broken | (window.run_sizes == 1))
+    works = (working_ms > 0) & ~spins & (~is_broken | (window.run_sizes == 1))
     may_save = is_read & (group_count(works, runs) == 0)
-    is_paused = may_save | (is_read & waits.waiting)
-    from_ms = now.last_ms - covered_ms
-    return Activity(is_read, from_ms, now.last_ms, working_ms, waiting_ms, idle_ms, is_paused, may_save)
+    moves, is_stalled = _by_counters(window)
+    waiting_ms = working_ms * (spins & ~moves)
+    # A counter may have moved just before a fault stopped its run, so it vouches only for GPUs that spin.
+    is_vouched = moves & (group_count(spins, runs) > 0) & (group_count(is_broken, runs) == 0)
+    return Activity(
+        is_read,
+        from_ms=now.last_ms - covered_ms,
+        to_ms=now.last_ms,
+        working_ms=working_ms - waiting_ms,
+        waiting_ms=waiting_ms,
+        idle_ms=idle_ms,
+        is_paused=is_read & (may_save | waits.waiting) & ~is_vouched,
+        may_save=may_save,
+        is_stalled=is_read & is_stalled,
+    )
 
 
 class Hangs(NamedTuple):

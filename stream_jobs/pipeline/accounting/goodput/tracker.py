@@ -18,6 +18,7 @@ from schemas.goodput import Measure, WindowLosses
 from schemas.incidents import SLOWING_KINDS
 from schemas.runs import Attempt
 from stream_jobs.pipeline.accounting.goodput.edges import Edges
+from stream_jobs.pipeline.accounting.goodput.quiet import QuietServers
 from stream_jobs.pipeline.accounting.goodput.slowdowns import pace_in
 from stream_jobs.pipeline.accounting.goodput.spans import (
     GPU_MS,
@@ -83,7 +84,7 @@ class GoodputTracker(Columns):
         self._hang_detectors = detection.window_detectors(("hang",))
         self._slowing_detectors = detection.window_detectors(_SLOWING_KINDS)
         self._checkpoint_every_ms = 1000 * checkpoint_every_s
-        self._edges, self._unsettled = Edges(), _Unsettled()
+        self._edges, self._quiet, self._unsettled = Edges(), QuietServers(), _Unsettled()
         self._closed: list[WindowLosses] = []
 
     def add(self, window: Window) -> None:
@@ -94,12 +95,14 @@ class GoodputTracker(Columns):
         seen, is_doubted = self._follow_stalls(window, self._follow_edges(window, seen))
         self._follow_start(seen)
         useful_ms = self._follow_pace(window, seen)
+        if quiet := self._quiet.idle_in(window, seen, useful_ms * ~is_doubted):
+            self._lose("waiting", quiet)
         drop(self.doubted, seen.is_read & ~is_doubted)
         extend(self.doubted, useful_ms * is_doubted, seen.from_ms, seen.to_ms)
         # Only work that follows a pause shows that the pause was no failure.
         works = seen.is_read & ~seen.is_paused
         drop(self.unsaved, self.may_have_saved & works)
-        self.may_have_saved[:] = (self.may_have_saved | seen.may_save) & ~works
+        self.may_have_saved[:] = (self.may_have_saved & ~works) | seen.may_save
         extend(self.unsaved, useful_ms * works, seen.from_ms, seen.to_ms)
         np.copyto(self.seen_ms, seen.to_ms, where=seen.is_read)
         self.close(window.end_ms)
@@ -109,7 +112,7 @@ class GoodputTracker(Columns):
             return
         # A span is spread evenly, so it can't reach over time that wasn't seen. That also covers a restart
         # with no log to replay, in which what was set aside may have been booked since the snapshot.
-        for spans in (self.stalled, self.doubted, self.slowed):
+        for spans in (self.stalled, self.doubted, self.slowed, self._quiet.unscraped):
             drop(spans, follows_break)
         placed, fleet = window.placement, self._fleet
         # Nobody waits for a notebook to start, and one sharer's start doesn't show beside the others.
@@ -131,10 +134,10 @@ class GoodputTracker(Columns):
 
     def _follow_stalls(self, window: Window, seen: Activity) -> tuple[Activity, Bools]:
         """Returns the activity with no work left in a stalled run, and the GPUs that may be hung."""
-        is_doubted = is_lost = np.zeros(self.capacity, bool)
+        is_doubted, is_lost = seen.is_stalled, np.zeros(self.capacity, bool)
         onsets_ms: list[tuple[Measure, Floats]] = []
         if hangs := hangs_in(self._hang_detectors, self.capacity):
-            is_doubted = hangs.is_suspected & seen.is_read
+            is_doubted = is_doubted | (hangs.is_suspected & seen.is_read)
             seen = seen._replace(is_paused=seen.is_paused | (is_doubted & ~np.isnan(hangs.since_ms)))
         if stopped_runs := self._tracker.stopped_by_hardware():
             onsets_ms.append(("hardware", since_ms := np.full(self.capacity, np.nan)))
@@ -210,7 +213,7 @@ class GoodputTracker(Columns):
             for loss in self._take_attempt(slots):
                 _, earlier = if_failed.pop(run := loss.split.runs[0], (0, []))
                 if_failed[run] = at_ms, [*earlier, loss]
-        for columns in (self, self._edges):
+        for columns in (self, self._edges, self._quiet):
             columns.reset([gpu.slot for gpu in gpus])
 
     def note_end(self, attempt: Attempt) -> None:
@@ -277,14 +280,16 @@ class GoodputTracker(Columns):
     def grow(self, capacity: int) -> None:
         super().grow(capacity)
         self._edges.grow(capacity)
+        self._quiet.grow(capacity)
 
     def save(self) -> Section:
-        parts = nest("edges", self._edges.save()) | nest("unsettled", to_section(self._unsettled))
-        return {**super().save(), **parts}
+        parts = nest("edges", self._edges.save()) | nest("quiet", self._quiet.save())
+        return {**super().save(), **parts, **nest("unsettled", to_section(self._unsettled))}
 
     def restore(self, saved: Section) -> bool:
         unsettled = from_section(unnest("unsettled", saved), _Unsettled)
-        if unsettled is None or not (self._edges.restore(unnest("edges", saved)) and super().restore(saved)):
+        fits = self._edges.restore(unnest("edges", saved)) and self._quiet.restore(unnest("quiet", saved))
+        if unsettled is None or not (fits and super().restore(saved)):
             return False
         self._unsettled = unsettled
         return True

@@ -15,7 +15,8 @@ from schemas.goodput import PARTS, divide
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from tests.support.goodput import random_jobs
-from tests.support.scenarios import IDLE, WAITING, Scenario, at_minute, judge, records
+from tests.support.scenarios import IDLE, TRAINING, WAITING, Scenario, at_minute, judge, records
+from tests.support.servers import QUIET, STEPS, STUCK, Replica, Served
 from warpvane.simulator.spec import FleetSpec
 
 SLOW = {"sm_clock_mhz": 1323, "power_w": 480}
@@ -56,6 +57,41 @@ def test_an_incident_that_nobody_hears_of_loses_the_same():
 
 def test_a_checkpoint_is_idleness_even_on_the_ranks_that_spin():
     assert parts(judge(Scenario(29).checkpoints(10.2, 2))) == about(useful=25, idle=4)
+
+
+@pytest.mark.parametrize("levels", [TRAINING, WAITING, IDLE], ids=["busy", "spinning", "idle"])
+def test_a_server_is_hung_from_its_stall_and_idle_without_requests_whatever_its_gpu_reads(levels):
+    served = Served(15).set(3, 7, **STUCK).set(10, 13, **QUIET)
+    run = judge(Replica(15, "chat-0", served).set(3.1, 7.1, **levels).set(10.1, 13.1, **levels))
+    assert parts(run, 1) == about(0.6, useful=8, hang=4, idle=3)
+
+
+def test_a_server_whose_requests_come_in_bursts_is_useful_in_each():
+    served = Served(12).set(3, **QUIET)
+    node = Replica(12, "chat-0", served).set(3.1, **IDLE)
+    for minute in (4, 6, 8, 10):
+        served.set(minute, minute + 0.5, output=900)
+        node.set(minute + 0.1, minute + 0.6, **TRAINING)
+    assert parts(judge(node), 1) == about(0.6, useful=5, idle=7)
+
+
+def test_ranks_that_seem_to_spin_are_useful_while_their_steps_move():
+    steps = Served(20, "train-0", server=STEPS).set(12, output=0)
+    run = judge(Replica(20, "train-0", steps, gpus=4).set(4, **WAITING))
+    assert parts(run) == about(0.6, useful=12, hang=8)
+
+
+def test_steps_that_stand_still_on_busy_gpus_are_a_hang_from_the_last_step():
+    steps = Served(70, "train-0", server=STEPS).set(5, output=0)
+    assert parts(judge(Replica(70, "train-0", steps)), 1) == about(0.6, useful=5, hang=65)
+
+
+def test_a_slow_replica_loses_what_it_falls_short_of_its_peers():
+    served = [Served(25, f"chat-{n}").set(5, output=300 if n == 0 else 900) for n in range(3)]
+    run = judge(*(Replica(25, f"chat-{n}", each) for n, each in enumerate(served)))
+    # Its speed is smoothed, so the first minutes are missed.
+    assert parts(run, 1, "chat-0") == about(2, useful=25 - 40 / 3, slowdown=40 / 3)
+    assert parts(run, 1, "chat-1") == about(0.6, useful=25)
 
 
 def test_a_slowdown_takes_its_share_of_every_rank_from_its_onset():
