@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from msgspec import Struct
 
 from schemas.clock import HOUR_MS
+from schemas.incidents import SLOWING_KINDS
 from schemas.ledger import Account, Rate, round_usd
 
 Cause = Literal["start_up", "idle", "hang", "slowdown", "hardware", "redone"]
@@ -27,12 +28,26 @@ CAUSE_NAMES: dict[Cause, str] = {
 }
 # Device readings don't show a checkpoint for certain, so the work since the last one is a guess.
 ESTIMATED_CAUSES: tuple[Cause, ...] = ("redone",)
+# The incidents by which a run loses time to `slowdown`.
+SLOWDOWN_KINDS = (*SLOWING_KINDS, "baseline_shift")
 # What held time is divided into.
 PARTS = ("useful", *CAUSES, "unmeasured")
 
 # The first three are the ledger's. `waiting` is busy time in which the GPU did no work, as at a barrier.
+# The store moves to the last three what people have called no problem, and `divide` passes over those.
 Measure = Literal[
-    "busy", "idle", "unmeasured", "waiting", "slowdown", "redone", "hardware", "hang", "start_up"
+    "busy",
+    "idle",
+    "unmeasured",
+    "waiting",
+    "slowdown",
+    "redone",
+    "hardware",
+    "hang",
+    "start_up",
+    "excused_waiting",
+    "excused_slowdown",
+    "excused_hang",
 ]
 MEASURES: tuple[Measure, ...] = get_args(Measure)
 

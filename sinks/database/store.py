@@ -17,6 +17,7 @@ from sinks.database import tables
 from sinks.database.backfills import ask_for_backfill
 from sinks.database.connection import Database
 from sinks.database.fleet_objects import read_objects
+from sinks.goodput.excusing import excuse_marked
 from sinks.goodput.writing import write_goodput
 from sinks.history.baselines import BaselineScope, BaselinesResetError, changed_rows, read_baselines
 from sinks.history.gpu_placements import read_listed_gpus, write_placements
@@ -103,6 +104,7 @@ class SqlStore:
             for incident in reopened:
                 follow_handling(self._database, connection, incident, incident.updated_at)
                 judge_again(self._database, connection, incident)
+                excuse_marked(self._database, connection, incident)
             revised = {each.id: each for _, each in changes}.values()
             write_attempts(self._database, connection, output.attempts, revised)
             write_ledger(self._database, connection, self._prices, cluster, output.ledger)

@@ -2,17 +2,13 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
-from schemas.clock import MINUTE_MS, to_ms
 from schemas.goodput import MEASURES, RunTime
-from schemas.ledger import Account, Rate
-from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.goodput.hours import RunHour, RunHours, add_to, price_by_hour
-from sinks.goodput.writing import AMOUNT_COLUMNS, add_hours
+from sinks.goodput.hours import RunHours, add_to, price_by_hour
+from sinks.goodput.rows import add_hours, read_hours
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import within
 from sinks.ledger.entries import Pricer
 from sinks.ledger.prices import Prices
 
@@ -27,17 +23,13 @@ def reprice_goodput(
     pruned_months: Collection[str],
 ) -> None:
     """Moves each row's time to its successor. It leaves alone what the ledger's repricing does."""
-    pricer, table = Pricer(prices, cluster), tables.goodput_hours
+    pricer = Pricer(prices, cluster)
     moves: RunHours = {}
-    for row in connection.execute(select(table).where(*within(table, cluster, None, span_ms))).mappings():
-        start_ms = to_ms(row["hour"]) + row["minute"] * MINUTE_MS
-        account = Account(*(row[name] for name in Account._fields))
-        rate = Rate(row["usd_per_hour"], row["priced"])
-        old = RunHour(start_ms, row["minutes"], row["run"], account, rate, row["currency"])
+    for old, measured in read_hours(connection, cluster, span_ms):
+        start_ms, account, rate = old.start_ms, old.account, old.rate
         month = calendar.closed_month(start_ms)
         if month in pruned_months or (month and old.currency != prices.currency):
             continue
-        measured = [row[column] for column in AMOUNT_COLUMNS]
         times = (
             RunTime(start_ms, old.minutes, account, old.run, *each)
             for each in zip(MEASURES, measured, strict=True)

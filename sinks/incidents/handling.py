@@ -14,6 +14,7 @@ from sinks.alerts.transaction import AlertTransaction, alert_transaction, decode
 from sinks.alerts.watchdog import resume_watching, stop_watching
 from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.goodput.excusing import excuse_marked
 from sinks.incidents.learning import end_lessons, learn, now_alerting, release
 from sinks.incidents.lessons import Lessons
 from sinks.incidents.reopening import drops_acknowledgement, reopens
@@ -137,6 +138,7 @@ def apply(
 def _follow_mark(transaction: AlertTransaction, incident: PricedIncident, by: str) -> None:
     follow_handling(transaction.database, transaction.connection, incident, transaction.now, by)
     judge_again(transaction.database, transaction.connection, incident)
+    excuse_marked(transaction.database, transaction.connection, incident)
 
 
 def _unchanged(incident: PricedIncident, why: str, asked: Handling | Undoing) -> Outcome:

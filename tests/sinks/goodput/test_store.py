@@ -17,6 +17,8 @@ from sinks.database.connection import Database
 from sinks.database.queries import Scope
 from sinks.database.store import SqlStore
 from sinks.goodput.reading import find_goodput
+from sinks.incidents.handling import handle
+from sinks.incidents.rows import read_stored
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
 from tests.support.billing import Books
@@ -136,6 +138,30 @@ def test_a_repricing_prices_lost_time_anew_and_the_bill_says_what_was_hung(sqlit
     for by in ("run", "team"):
         (line,) = find_goodput(sqlite, Scope(), [by]).lines
         assert (line.goodput, line.lost_usd) == (before.goodput, pytest.approx(before.lost_usd / 2))
+
+
+@pytest.mark.parametrize(
+    ("cause", "trouble"),
+    [("hang", WAITING), ("slowdown", {"gpus": [2], "sm_clock_mhz": 1323, "power_w": 480})],
+)
+def test_a_false_positive_loses_nothing_while_it_goes_on_and_until_that_is_undone(database, cause, trouble):
+    log = records(*(Scenario(40, node=o, every_s=30).held_by(o).set(10, **trouble) for o in "ab"))
+    play(database, log[: len(log) * 3 // 4])
+
+    def lost_by_run():
+        lines = find_goodput(database, Scope(), ["run"]).lines
+        assert find_goodput(database, Scope()).lost_usd == pytest.approx(sum(o.lost_usd for o in lines))
+        return {line.group["run"]: line.lost_gpu_hours_by_cause for line in lines}
+
+    with database.transaction(write=False) as connection:
+        stored = read_stored(connection, tables.incidents.c.caused_by.is_(None))
+    (id,) = (each.shown.id for each in stored if each.shown.run == "a")
+    handle(database, [id], "false_positive", "ada", "")
+    assert (lost_by_run()["a"][cause], lost_by_run()["b"][cause] > 0.2) == (0, True)
+    play(database, log)
+    assert sum(lost_by_run()["a"].values()) < 0.02
+    handle(database, [id], "false_positive_undone", "ada", "")
+    assert lost_by_run()["a"] == pytest.approx(lost_by_run()["b"], abs=0.02)
 
 
 def test_analyze_says_that_a_hung_job_was_not_useful(tmp_path):

@@ -11,7 +11,10 @@ revision = "0022"
 down_revision = "0021"
 
 _NAMES = "model namespace workload team user_name cost_centre pool capacity project"
-_MEASURES = "busy idle unmeasured waiting slowdown redone hardware hang start_up"
+_MEASURES = (
+    "busy idle unmeasured waiting slowdown redone hardware hang start_up "
+    "excused_waiting excused_slowdown excused_hang"
+)
 
 
 def _create(table: str, period: sa.Column[Any], *more: sa.Column[Any]) -> None:

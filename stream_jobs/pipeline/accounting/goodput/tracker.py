@@ -14,8 +14,7 @@ from detectors.arrays.state import Section, from_section, nest, to_section, unne
 from detectors.registry import DETECTORS
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
-from schemas.goodput import Measure, WindowLosses
-from schemas.incidents import SLOWING_KINDS
+from schemas.goodput import SLOWDOWN_KINDS, Measure, WindowLosses
 from schemas.runs import Attempt
 from stream_jobs.pipeline.accounting.goodput.edges import Edges
 from stream_jobs.pipeline.accounting.goodput.quiet import QuietServers
@@ -46,7 +45,6 @@ _ALREADY_THERE_MS = MINUTE_MS
 _EXIT_KNOWN_WITHIN_MS = 15 * MINUTE_MS
 # Collectors' clocks jitter, and a longer break between two windows' samples is time that wasn't seen.
 _UNBROKEN_MS = 1000
-_SLOWING_KINDS = (*SLOWING_KINDS, "baseline_shift")
 # What a GPU was last losing time to, which is taken to go on until it is given back.
 _ONGOING: tuple[Measure, ...] = ("waiting", "hardware", "hang", "slowdown")
 
@@ -75,14 +73,14 @@ class GoodputTracker(Columns):
     may_have_saved = Column(np.bool_)
     is_stopped = Column(np.bool_)
     slowing_detectors = Column(np.int8)
-    slow_shares = Column(np.float32, 0, sum(each.kind in _SLOWING_KINDS for each in DETECTORS))
+    slow_shares = Column(np.float32, 0, sum(each.kind in SLOWDOWN_KINDS for each in DETECTORS))
     ongoing_shares = Column(np.float32, 0, len(_ONGOING))
 
     def __init__(self, fleet: Fleet, ledger: Ledger, detection: Detection, checkpoint_every_s: int) -> None:
         super().__init__()
         self._fleet, self._ledger, self._tracker = fleet, ledger, detection.tracker
         self._hang_detectors = detection.window_detectors(("hang",))
-        self._slowing_detectors = detection.window_detectors(_SLOWING_KINDS)
+        self._slowing_detectors = detection.window_detectors(SLOWDOWN_KINDS)
         self._checkpoint_every_ms = 1000 * checkpoint_every_s
         self._edges, self._quiet, self._unsettled = Edges(), QuietServers(), _Unsettled()
         self._closed: list[WindowLosses] = []
