@@ -18,13 +18,15 @@ from warpvane.reliability.models import (
     NodeRank,
     RepairTimes,
 )
-from warpvane.reliability.ranking import LEAST_PEERS, Ranking, Record, rank_nodes
+from warpvane.reliability.ranking import LEAST_FAILURES, Ranking, Record, rank_nodes
 from warpvane.reliability.service import ServedNode, Span
 from warpvane.reliability.statistics import time_between
 
 # A week has too few failures to tell a lemon from bad luck.
 USUAL_PERIOD = timedelta(days=30)
 _MOST_OTHERS, _MOST_INCIDENTS = 10, 20
+# With so few, only a very bad node stands out, and "no lemon" alone would mislead.
+_FEW_PEERS = 2
 # The share of a node's failures at which one card is the culprit.
 _CARDS_SHARE = 0.7
 
@@ -46,12 +48,15 @@ def shown_records(ranking: Ranking, shows: Shows) -> list[Record]:
 
 
 def lemon_report(ranking: Ranking, shows: Shows) -> LemonReport:
-    """Lemons come by the time that they have been out of service, and the others by how odd they are."""
+    """Lemons come by the time that they have been out of service, and so do all but the oddest others."""
     records = shown_records(ranking, shows)
     present = [each for each in records if not each.node.has_left]
     lemons = [as_rank(each) for each in present if each.findings]
-    others = [each for each in present if not each.findings and (each.own_failures or _p_value(each) < 0.01)]
-    others.sort(key=lambda o: (_p_value(o), -len(o.own_failures), -o.node.hours_out_after_failures))
+    others = [each for each in present if not each.findings and _is_notable(each)]
+    others.sort(key=lambda o: (-o.node.hours_out_after_failures, _p_value(o), -len(o.own_failures)))
+    # Half of the places go to the least likely, so that neither kind of trouble crowds out the other.
+    oddest = sorted(filter(_is_odd, others), key=lambda o: (_p_value(o), -len(o.own_failures)))
+    others = list({each.key: each for each in (*oddest[: _MOST_OTHERS // 2], *others)}.values())
     return LemonReport(
         since=to_datetime(ranking.period.start_ms),
         until=to_datetime(ranking.period.end_ms),
@@ -67,6 +72,15 @@ def lemon_report(ranking: Ranking, shows: Shows) -> LemonReport:
 
 def _p_value(record: Record) -> float:
     return min((each.p_value for each in record.tests.values()), default=1)
+
+
+def _is_odd(record: Record) -> bool:
+    return len(record.own_failures) >= LEAST_FAILURES or _p_value(record) < 0.01
+
+
+def _is_notable(record: Record) -> bool:
+    """A node may be out of service for a failure from before the period."""
+    return bool(record.own_failures or record.node.hours_out_after_failures) or _is_odd(record)
 
 
 def _culprit(record: Record) -> FailingGpu | None:
@@ -158,8 +172,16 @@ def _notes(ranking: Ranking, records: Sequence[Record]) -> Iterator[str]:
     if alone := sum(not each.tests for each in records):
         yield (
             f"{counted(alone, 'node')} could not be tested, which takes time in service and "
-            f"{LEAST_PEERS} other nodes of the same model in the same cluster."
+            "another node of the same model in the same cluster."
         )
+    failing = [
+        o for o in records if len(o.own_failures) >= LEAST_FAILURES and not (o.findings or o.node.has_left)
+    ]
+    failing = [each for each in failing if each.hours and each.peers <= _FEW_PEERS]
+    if failing:
+        failing.sort(key=lambda each: -len(each.own_failures))
+        named = listed([f"{each.key[1]} ({len(each.own_failures)} times)" for each in failing])
+        yield f"These keep failing, but have too few peers to show that they are lemons: {named}."
     first_ms: dict[str, int] = {}
     for each in records:
         first_ms[each.key[0]] = min(

@@ -20,7 +20,6 @@ from warpvane.reliability.statistics import Floats, adjusted, chance_among, chan
 FALSE_DISCOVERY_RATE = 0.05
 # One or two failures are no pattern, however rare they are among its peers.
 LEAST_FAILURES = 3
-LEAST_PEERS = 2
 _LEAST_OWNERS = 3
 # Whether a job fails is mostly up to the job, so sound nodes differ less in that than in their faults.
 _LEAST_FAULT_SPREAD, _LEAST_JOB_SPREAD = 0.25, 0.05
@@ -89,7 +88,8 @@ def rank_nodes(connection: Connection, period: Span, settings: DetectionSettings
     sizes = Counter(_group(each) for each in records if each.hours)
     for each in records:
         each.peers = sizes[_group(each)] - 1 if each.hours else 0
-    if compared := [each for each in records if each.peers >= LEAST_PEERS]:
+    # One peer is enough, since the test allows for how little is known of the peers' rate.
+    if compared := [each for each in records if each.peers]:
         _test(compared, cards)
     return Ranking(period, records, runs.known_from_ms)
 
@@ -134,8 +134,12 @@ def _test(records: list[Record], cards: list[Card]) -> None:
     job_chances = np.where(is_pattern, chance_among(failed, column(o.tried for o in shares), *jobs), 1)
 
     loads, hours_out = per_group(held, gpu_hours), column(o.node.hours_out_after_failures for o in records)
-    for n, (record, usual_hours_out) in enumerate(zip(records, per_group(hours_out, counts), strict=True)):
-        record.peers_load, record.usual_hours_out = loads[n], usual_hours_out
+    all_hours_out, all_counts = np.bincount(group, hours_out)[group], np.bincount(group, counts)[group]
+    for n, record in enumerate(records):
+        record.peers_load = loads[n]
+        # Without its own, or one long repair would be what is expected of it.
+        if peers_count := all_counts[n] - counts[n]:
+            record.usual_hours_out = float((all_hours_out[n] - hours_out[n]) / peers_count)
         record.tests["failures"] = Test(*map(float, (own_counts[n], faults.expected[n], fault_chances[n])))
         if explained[n]:
             record.tests["failed_jobs"] = Test(*map(float, (failed[n], jobs.expected[n], job_chances[n])))

@@ -33,12 +33,14 @@ def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
             f" ({listed([f'{count} of {name}' if rank.failures > 1 else name for name, count in causes])})"
         )
         if rank.expected_failures is not None:
-            text += f", where its {counted(record.peers, 'peer')} lead one to expect"
+            text += (
+                f", where its {counted(record.peers, 'peer')} lead{'s' * (record.peers == 1)} one to expect"
+            )
             text += f" {about(rank.expected_failures)}"
             text += f" at its load of {rank.load:.0%}" if rank.load is not None else " in that time"
         yield f"{text}."
     elif not rank.is_lemon:
-        yield "It has had no failure that counts."
+        yield "It has had no failure that counts in this period."
     if gpu := rank.gpu:
         where = f" in {counted(gpu.nodes, 'node')}" * (gpu.nodes > 1 or not rank.failures)
         serial = f" (serial {gpu.serial})" * bool(gpu.serial)
@@ -58,7 +60,11 @@ def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
         against = f", against {about(usual)} h expected" if usual else ""
         yield f"Failures kept it out of service for {about(rank.out_of_service_hours)} h{against}."
     if rank.p_value is None:
-        yield "It has too few peers to be tested."
+        yield (
+            "It has no peer to be tested against."
+            if record.hours
+            else "It was never in service in this period."
+        )
     elif rank.is_lemon:
         odds = 1 / max(rank.p_value, 1e-9)
         times = "less than once in a million" if odds > 1e6 else f"about once in {float(f'{odds:.1g}'):,.0f}"
@@ -101,7 +107,7 @@ def verdict(report: LemonReport) -> str:
     if not report.nodes_seen:
         return "No node has reported in this period."
     if not report.nodes_compared:
-        return "No node has enough peers to be tested."
+        return "No node has a peer to be tested against."
     found = counted(len(report.lemons), "lemon") if report.lemons else "No lemon"
     return f"{found} among {counted(report.nodes_compared, 'node')}, over {period}."
 

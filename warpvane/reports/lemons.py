@@ -27,7 +27,7 @@ def print_lemons(console: Console, report: LemonReport) -> None:
     for each in report.lemons:
         print_lemon(console, each)
     if report.others:
-        heading(console, "The next worst, which are not lemons")
+        heading(console, "The next worst, which are not shown to be lemons")
     for each in report.others:
         print_lemon(console, each)
     heading(console, "Time between failures")

@@ -103,6 +103,39 @@ def test_each_fault_counts_once_and_some_never(failing):
     }
 
 
+@pytest.mark.parametrize(
+    ("nodes", "peers_failures", "said"),
+    [
+        (1, 0, "to show that they are lemons: n0 (5 times)"),
+        (2, 0, "to show that they are lemons: n0 (5 times)"),
+        (3, 0, "1 lemon among 3 nodes"),
+        (2, 3, "No lemon among 2 nodes"),
+    ],
+)
+def test_a_small_fleet_hears_of_the_node_that_keeps_failing(one_database, nodes, peers_failures, said):
+    failing = FailingFleet(one_database, nodes)
+    for day in DAYS:
+        failing.fault("n0", day)
+    for day in DAYS[:peers_failures]:
+        failing.fault("n1", day + 1, index=day % 2)
+    failing.store()
+    for command in ("lemons", "report"):
+        assert said in run(command, *PERIOD, "--database", one_database.url).stdout
+
+
+def test_a_node_that_is_long_out_of_service_is_listed_though_it_failed_only_once_or_earlier(failing):
+    failing.fault("n0", -0.5, hours=40 * 24, is_taken_out=True)
+    failing.output.nodes = [each for each in failing.output.nodes if each.at_ms < END_MS]
+    failing.fault("n1", 3, hours=20 * 24, is_taken_out=True)
+    for number in range(2, 16):
+        for day in DAYS[:2]:
+            failing.fault(f"n{number}", day + number / 10, hours=1.1, is_taken_out=True)
+    failing.store()
+    earlier, once, *_ = run_json("lemons", *PERIOD, "--database", failing.database.url)["others"]
+    assert (earlier["node"], earlier["out_of_service_hours"], earlier["failures"]) == ("n0", 720, 0)
+    assert (once["node"], round(once["out_of_service_hours"])) == ("n1", 480)
+
+
 def test_a_model_that_fails_more_and_a_busy_node_make_no_lemon(failing):
     for number in range(6):
         failing.add_node(f"b{number}", "B200")

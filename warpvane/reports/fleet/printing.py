@@ -62,6 +62,8 @@ def print_report(console: Console, report: FleetReport) -> None:
     say(console, verdict(report.reliability), indent=2)
     for lemon in report.reliability.lemons:
         print_lemon(console, lemon)
+    for note in report.reliability.notes:
+        say(console, note, indent=2)
     heading(console, "Response")
     for line in wording.response_lines(report):
         say(console, line, indent=2)

@@ -5,10 +5,11 @@ from decimal import Decimal
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from schemas.goodput import CAUSE_NAMES, CAUSES, Cause, Goodput
+from schemas.goodput import CAUSE_NAMES, Cause, Goodput
 from schemas.summaries import Section
 from schemas.text import counted, duration
 from sinks.ledger.prices import money, moneys
+from warpvane.finance.cost.lost_time import losses_in_cents
 from warpvane.finance.cost.statement import cents_of
 from warpvane.reliability import wording as lemon_wording
 from warpvane.reliability.wording import about, usual_time
@@ -84,14 +85,11 @@ def caveats(report: FleetReport) -> Iterator[str]:
 
 def by_cause(report: FleetReport) -> list[Loss]:
     """Costliest first."""
-    cents = cents_of(report.lost_usd, [report.lost_usd_by_cause[cause] for cause in CAUSES])
     lines = []
-    for cause, amount in zip(CAUSES, cents, strict=True):
+    for cause, amount in losses_in_cents(report).items():
         others = {code: own[cause] for code, own in report.other_currencies_by_cause.items()}
-        if hours := report.lost_gpu_hours_by_cause[cause]:
-            lines.append(
-                Loss(CAUSE_NAMES[cause], amount, _amounts(amount, report.currency, others), hours, cause)
-            )
+        text, hours = _amounts(amount, report.currency, others), report.lost_gpu_hours_by_cause[cause]
+        lines.append(Loss(CAUSE_NAMES[cause], amount, text, hours, cause))
     return sorted(lines, key=lambda each: (-each.amount, -each.gpu_hours))
 
 
@@ -174,7 +172,7 @@ def sections(report: FleetReport) -> Iterator[Section]:
             f"{money(each.lost_usd, each.currency)}: {incident_heading(each)} ({each.id[:6]})"
             for each in report.incidents
         ],
-        "Lemons": [lemon_wording.verdict(report.reliability), *named],
+        "Lemons": [lemon_wording.verdict(report.reliability), *named, *report.reliability.notes],
         "Response": response_lines(report),
         "Reclaimed": [reclaimed(report.reclaimed)],
         "Notes": report.notes,

@@ -13,7 +13,7 @@ const days = ({ since, until }) => say.duration((new Date(until) - new Date(sinc
 const Evidence = ({ rank }) => html`${rank.evidence.join(" ")}${rank.action && html`<p class="remark advice"><${Prose} text=${rank.action} /></p>`}`;
 
 export function Lemons({ found, withOthers = false }) {
-  const empty = found.nodes_compared ? `No lemon among ${say.counted(found.nodes_compared, "node")}.` : "No node has enough peers to be tested.";
+  const empty = found.nodes_compared ? `No lemon among ${say.counted(found.nodes_compared, "node")}.` : "No node has a peer to be tested against.";
   const table = (rows) => html`<${Table} rows=${rows} empty=${empty} columns=${[
     ["Node", (rank) => html`<a class="name" href=${nodeLink(rank.cluster, rank.node)}>${rank.node}</a>
       <p class="summary">${rank.is_lemon && rank.gpu && `GPU ${rank.gpu.label}, `}${rank.cluster}</p>`, "plain"],
@@ -24,13 +24,15 @@ export function Lemons({ found, withOthers = false }) {
   ]} />`;
   return html`<${Panel} title="Lemons" tools=${html`<span class="muted">Against peers under the same load, over ${days(found)}</span>`}>
     ${table(found.lemons)}
-    ${withOthers && found.others.length > 0 && html`<details><summary>The next worst, which are not lemons</summary>${table(found.others)}</details>`}
+    ${withOthers && found.others.length > 0 && html`<details><summary>The next worst, which are not shown to be lemons</summary>${table(found.others)}</details>`}
     ${found.notes.map((note) => html`<p class="summary">${note}</p>`)}
   <//>`;
 }
 
+// To the nearest minute, as the text and the exported page have it.
+const taken = (seconds) => say.duration(seconds < 60 ? seconds : 60 * Math.round(seconds / 60));
 export const usualTime = ({ count, median_s: median, p90_s: slow }) =>
-  count > 1 ? `${say.duration(median)} median, ${count < 10 ? "all" : "nine in ten"} within ${say.duration(slow)}` : say.duration(median);
+  count > 1 ? `${taken(median)} median, ${count < 10 ? "all" : "nine in ten"} within ${taken(slow)}` : taken(median);
 
 export const repairFacts = ({ returned, still_out: out, longest_still_out_s: longest }) => [
   ["Time to repair", returned.count ? `${usualTime(returned)}, from ${say.counted(returned.count, "repair")}` : "No node came back from a failure"],
