@@ -7,10 +7,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
 from sqlalchemy import (
     JSON,
     URL,
@@ -20,6 +16,7 @@ from sqlalchemy import (
     create_engine,
     event,
     func,
+    inspect,
     literal,
     literal_column,
     make_url,
@@ -38,6 +35,7 @@ from sinks.database import read_only_roles, views
 # Postgres advisory locks, held to the end of a transaction.
 MIGRATION_LOCK, ROUTING_LOCK, _WRITER_MARK = 0x57560001, 0x57560002, 0x575600FF
 CLOSING_LOCK, REPRICING_LOCK, ACTIONS_LOCK = 0x57560010, 0x57560011, 0x57560020
+_MIGRATIONS = Path(__file__).with_name("migrations")
 VERSION_TABLE = "warpvane_schema_version"
 
 # How long a process may stand still in a transaction, and keep others waiting.
@@ -228,13 +226,13 @@ class Database:
 
     def _is_current(self, connection: Connection) -> bool:
         self._check_encoding(connection)
-        scripts = ScriptDirectory.from_config(_alembic_config())
-        version = _version(connection)
-        if version and version not in {script.revision for script in scripts.walk_revisions()}:
+        # Each file's name starts with its revision. Asking Alembic would slow every command's start.
+        known = {each.name[:4] for each in _MIGRATIONS.glob("versions/[0-9]*.py")}
+        if (version := _version(connection)) and version not in known:
             raise UserError(
                 f"database {self.name} has schema {version}, from a newer Warpvane; upgrade this one"
             )
-        return version == scripts.get_current_head()
+        return version == max(known)
 
 
 def _to_json(value: object) -> str:
@@ -248,21 +246,20 @@ def in_chunks(ids: Iterable[_Id]) -> Iterator[list[_Id]]:
 
 
 def _version(connection: Connection) -> str | None:
-    return MigrationContext.configure(
-        connection, opts={"version_table": VERSION_TABLE}
-    ).get_current_revision()
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    version: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    return version
 
 
 def upgrade_tables(connection: Connection, version: str) -> None:
-    config = _alembic_config()
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config()
+    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
     config.attributes["connection"] = connection
     command.upgrade(config, version)
-
-
-def _alembic_config() -> Config:
-    config = Config()
-    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    return config
 
 
 def _parse(url: str) -> URL:

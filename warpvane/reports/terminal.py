@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import pairwise
 from math import isfinite
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 from rich.console import Console, ConsoleOptions, RenderableType
@@ -24,9 +25,12 @@ from sinks.incidents.faults import is_quiet_return, is_symptom
 from sinks.incidents.notable_changes import new_faults
 from sinks.ledger.prices import Prices, describe_loss, money
 from warpvane.finance.cost.printing import print_cost
-from warpvane.reports.analysis import Analysis
-from warpvane.reports.gaps import Gap
 from warpvane.terminal import harmless, unfiltered
+
+if TYPE_CHECKING:
+    # These bring in the pipeline and every reader of files, which most commands that print have no use for.
+    from warpvane.reports.analysis import Analysis
+    from warpvane.reports.gaps import Gap
 
 SEVERITY_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "bold yellow", Severity.CRITICAL: "bold red"}
 # Data with no dates is counted from 1970, and no GPU is that old.
@@ -222,14 +226,14 @@ def verdict(alerts: Sequence[PricedIncident], currency: str) -> str:
     return f"{counted(len(alerts), 'alert')}{cost}." if alerts else "No alerts."
 
 
-def unchecked_by_need(analysis: Analysis) -> dict[str, list[str]]:
+def unchecked_by_need(analysis: "Analysis") -> dict[str, list[str]]:
     kinds: dict[str, list[str]] = {}
     for kind, need in analysis.not_checked.items():
         kinds.setdefault(need, []).append(kind)
     return kinds
 
 
-def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int]) -> None:
+def print_analysis(console: Console, analysis: "Analysis", span_ms: tuple[int, int]) -> None:
     say(console, what_was_read(analysis, span_ms))
     if analysis.gaps:
         say(console, (describe_gaps(analysis.gaps), "yellow"))
@@ -268,7 +272,7 @@ def print_analysis(console: Console, analysis: Analysis, span_ms: tuple[int, int
     say(console, (verdict(alerts, analysis.cost.currency), "bold" if alerts else "bold green"))
 
 
-def what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
+def what_was_read(analysis: "Analysis", span_ms: tuple[int, int]) -> str:
     parts = []
     if analysis.samples:
         nodes = counted(len({gpu.node for gpu in analysis.gpus}), "node")
@@ -290,7 +294,7 @@ def what_was_read(analysis: Analysis, span_ms: tuple[int, int]) -> str:
     return f"Read {' and '.join(parts) or 'no GPU samples'}{period}.{skipped}{zone}"
 
 
-def describe_gaps(gaps: Sequence[Gap]) -> str:
+def describe_gaps(gaps: Sequence["Gap"]) -> str:
     longest = max(gaps, key=lambda gap: gap.seconds)
     gap_text = f"{duration(longest.seconds)} with no readings from {longest.place}"
     lead = "The data has a gap of" if len(gaps) == 1 else f"The data has {len(gaps):,} gaps. The longest is"
