@@ -300,3 +300,8 @@ def test_no_page_shows_a_hung_job_as_useful(visit, tmp_path):
         for path in ("/workload?in=prod&namespace=ml&name=train", "/cost", "/goodput?by=run"):
             follow(page, path)
             expect(page.locator("main")).to_contain_text(re.compile(r"Goodput( in 30 days)?\s*2\d%"))
+        assert len({client.api(path, days=1)["since"] for path in ("/report", "/goodput", "/cost")}) == 1
+        rounded = page.evaluate(
+            "import('/static/js/parts/goodput.js').then((m) => m.inCents(1.02, [0.336, 0, 0.345, 0.339]))"
+        )
+        assert rounded == [0.34, 0, 0.34, 0.34]

@@ -45,9 +45,10 @@ def period_ms(view: FleetView, month: str | None, days: int) -> tuple[int, int]:
         calendar = Calendar(connection, view.prices.billing.zone)
         if month:
             return calendar.span_ms(month)
-        until_ms = max((each.at_ms for each in view.cluster_views if each.at_ms), default=view.now_ms)
-        until_ms += HOUR_MS - until_ms % HOUR_MS
-        return span_ms(calendar, Scope(None, to_datetime(until_ms - days * DAY_MS), to_datetime(until_ms)))
+        newest_ms = max((each.at_ms for each in view.cluster_views if each.at_ms), default=view.now_ms)
+        # It starts where `--since` and the report do, so that all give the same figures.
+        since_ms, until_ms = newest_ms - days * DAY_MS, newest_ms + HOUR_MS - newest_ms % HOUR_MS
+        return span_ms(calendar, Scope(None, to_datetime(since_ms), to_datetime(until_ms)))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import { useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Empty, Heading, Loaded, Panel, Select, Tabs } from "../parts/widgets.js";
 import { Chart } from "../parts/chart.js";
-import { CAUSES, GoodputBar, Losses, causesIn, goodputPercent } from "../parts/goodput.js";
+import { CAUSES, GoodputBar, Losses, causesIn, centsByCause, goodputPercent, linesInCents } from "../parts/goodput.js";
 import { Pager, Table } from "../parts/table.js";
 
 const PERIODS = [["1", "Last 24 hours"], ["", "Last 7 days"], ["30", "Last 30 days"], ["90", "Last 90 days"]];
@@ -46,12 +46,13 @@ function Name({ by, group }) {
 
 function Lines({ found, by }) {
   const money = (amount) => (amount ? say.money(amount, found.currency) : "");
-  return html`<${Table} rows=${found.lines.items} footer=${found} empty="No GPU was held in this period." columns=${[
+  const { items, total } = found.lines;
+  return html`<${Table} rows=${items.length === total ? linesInCents(found.lost_usd, items) : items} footer=${found} empty="No GPU was held in this period." columns=${[
       [say.title(by), (line) => html`<${Name} by=${by} group=${line.group} />`, "wide plain"],
       ["Goodput", (line) => html`<${GoodputBar} of=${line.goodput} />`],
       ["GPU-hours", (line) => say.number(line.held_gpu_hours, 1), "number"],
       ["Lost", (line) => say.money(line.lost_usd, found.currency), "number"],
-      ...causesIn(found).map((cause) => [CAUSES[cause].name, (line) => money(line.lost_usd_by_cause[cause]), "number"]),
+      ...causesIn(found).map((cause) => [CAUSES[cause].name, (line) => money(centsByCause(line)[cause]), "number"]),
     ]} />
     <${Pager} page=${found.lines} />`;
 }

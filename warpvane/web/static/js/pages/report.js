@@ -5,7 +5,7 @@ import { apiUrl, useFiltered } from "../data.js";
 import * as say from "../format.js";
 import { Bar, Facts, Heading, Loaded, Panel, Prose, Tabs } from "../parts/widgets.js";
 import { Chart, inUnit } from "../parts/chart.js";
-import { CAUSES, causesIn } from "../parts/goodput.js";
+import { CAUSES, causesIn, centsByCause, linesInCents } from "../parts/goodput.js";
 import { BetweenFailures, Lemons, repairFacts, usualTime } from "../parts/lemons.js";
 import { Table } from "../parts/table.js";
 
@@ -33,7 +33,8 @@ function Days({ report: { days, currency } }) {
 }
 
 function Losses({ report }) {
-  const { currency, lost_usd: total, lost_usd_by_cause: lost, lost_gpu_hours_by_cause: hours } = report;
+  const { currency, lost_usd: total, lost_gpu_hours_by_cause: hours } = report;
+  const lost = centsByCause(report);
   const inOthers = (cause) => Object.fromEntries(Object.entries(report.other_currencies_by_cause).map(([code, own]) => [code, own[cause]]));
   return html`<div class="halves">
     <${Panel} title="Lost by cause"><${Table} rows=${causesIn(report)} empty="Nothing was lost." columns=${[
@@ -42,7 +43,7 @@ function Losses({ report }) {
       ["Lost", (cause) => amounts(lost[cause], currency, inOthers(cause)), "number"],
       ["GPU-hours", (cause) => say.number(hours[cause], 1), "number"],
     ]} /><//>
-    <${Panel} title="Lost by team"><${Table} rows=${report.teams} empty="No team held a GPU." columns=${[
+    <${Panel} title="Lost by team"><${Table} rows=${linesInCents(total, report.teams)} empty="No team held a GPU." columns=${[
       ["Team", (team) => team.group.team || "(no team)", "wide plain"],
       ["Share", (team) => html`<${Bar} share=${team.lost_usd / total} />`],
       ["Lost", (team) => amounts(team.lost_usd, currency, team.lost_in_other_currencies), "number"],

@@ -21,9 +21,28 @@ export const GoodputBar = ({ of: share }) =>
 export const causesIn = (found) =>
   Object.keys(CAUSES).filter((cause) => found.lost_gpu_hours_by_cause[cause] > 0).toSorted((one, other) => found.lost_usd_by_cause[other] - found.lost_usd_by_cause[one]);
 
+/** Rounds amounts so that they add up to their rounded total, as the text and the exported page do. */
+export function inCents(total, amounts) {
+  const CENT = 10_000;
+  const millionths = amounts.map((amount) => Math.round(1e6 * amount));
+  const cents = millionths.map((each) => Math.floor(each / CENT));
+  const missing = Math.round(Math.round(1e6 * total) / CENT) - cents.reduce((sum, each) => sum + each, 0);
+  const order = [...cents.keys()].filter((n) => millionths[n]).toSorted((one, other) => (millionths[other] % CENT) - (millionths[one] % CENT));
+  for (const n of order.slice(0, Math.max(missing, 0))) cents[n] += 1;
+  return cents.map((each) => each / 100);
+}
+export function centsByCause(found) {
+  const causes = Object.keys(CAUSES);
+  const cents = inCents(found.lost_usd, causes.map((cause) => found.lost_usd_by_cause[cause]));
+  return Object.fromEntries(causes.map((cause, n) => [cause, cents[n]]));
+}
+/** For all the lines of a total. */
+export const linesInCents = (total, lines) => inCents(total, lines.map((line) => line.lost_usd)).map((amount, n) => ({ ...lines[n], lost_usd: amount }));
+
 export function Losses({ of: found }) {
   const measured = found.useful_gpu_hours + found.lost_gpu_hours;
-  const rows = causesIn(found).map((cause) => [CAUSES[cause].name, found.lost_gpu_hours_by_cause[cause], found.lost_usd_by_cause[cause]]);
+  const lost = centsByCause(found);
+  const rows = causesIn(found).map((cause) => [CAUSES[cause].name, found.lost_gpu_hours_by_cause[cause], lost[cause]]);
   return html`<${Table} rows=${rows} footer=${["Lost", found.lost_gpu_hours, found.lost_usd]} empty="No time was lost." columns=${[
     ["Cause", ([name]) => name, "plain"],
     ["Time", ([, hours]) => html`<span title="${say.number(hours, 2)} GPU-hours">${1000 * hours < measured ? "<0.1" : say.number((100 * hours) / measured, 1)}%</span>`, "number"],
