@@ -16,7 +16,7 @@ from sinks.database.store import SqlStore
 from sinks.ledger.billing import PoolRule
 from sinks.ledger.prices import Prices
 from stream_jobs.runner import ClusterRunner
-from warpvane.services.demo_past import write_answered
+from warpvane.services.demo_past import write_answered, write_evictions
 from warpvane.settings.all import Settings
 from warpvane.simulator.collector import records
 from warpvane.simulator.demo_fleet.build import build_world
@@ -49,6 +49,7 @@ def _write_past(database: Database, prices: Prices, site: DemoCluster, world: Wo
     troubles = PastTroubles(site, world, ledger, until_ms)
     # First, since the runs' failures are put down to them.
     write_answered(database, prices, troubles.incidents)
+    write_evictions(database, prices, site.cluster, troubles.evictions)
     output = replace(troubles.output, ledger=ledger, pool_changes=list(past_pools(site, until_ms)))
     output.run_times += past_run_times(ledger)
     learned = Checkpoint(0, b"", list(past_baselines(site, ledger, until_ms)))

@@ -142,4 +142,5 @@ def test_its_week_is_worth_reading(served):
     assert (lemon["node"], lemon["gpu"]["label"], report["notes"]) == ("h100-training-03", "3", [])
     assert all(report["lost_usd_by_cause"].values())
     assert report["previous"]["goodput"] > 0
+    assert report["reclaimed"]["placed"] == report["reclaimed"]["evictions"] > 0
     assert min(report["response"]["to_acknowledge"]["count"], report["repair"]["returned"]["count"]) >= 2

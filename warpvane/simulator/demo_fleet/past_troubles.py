@@ -46,6 +46,7 @@ _TROUBLES = (
     _Trouble(5.1, "weather-model", "hang", 1, 3, None),
     _Trouble(1.7, "weather-model", "power brake", 4, 8, 14),
 )
+_EVICTED_DAYS_AGO = (12, 5.5, 2.5)
 # Of an hour. A run stands still for the first after its GPU breaks, until a collective times out.
 _STOPPED_SHARE, _REDONE_SHARE, _SLOWED_SHARE = 0.15, 0.75, 0.3
 
@@ -59,6 +60,17 @@ class _Job:
     start_ms: int = 0
     end_ms: int = 0
     has_failed: bool = False
+    was_evicted: bool = False
+
+
+class PastEviction(NamedTuple):
+    at_ms: int
+    victim: Account
+    # The work that started on the same GPUs.
+    waiter: Account
+    gpus: list[GpuRef]
+    # Of the victim's last hour.
+    idle_share: float
 
 
 class PastTroubles:
@@ -73,8 +85,25 @@ class PastTroubles:
                 add = self._break if trouble.cause.startswith("Xid") else self._disturb
                 add(trouble, own, until_ms - int(trouble.days_ago * DAY_MS))
         self.output.nodes.sort(key=lambda each: each.at_ms)
+        days_ago = _EVICTED_DAYS_AGO if demo.scheduler == "kubernetes" else ()
+        self.evictions = [o for days in days_ago if (o := self._evict(until_ms - int(days * DAY_MS)))]
         for job in self._jobs:
             self._add_attempt(job, until_ms)
+
+    def _evict(self, near_ms: int) -> PastEviction | None:
+        """Of the runs that made way for the next within a day of that time, the one that wasted most."""
+        starting, found = {(job.start_ms, job.gpus[0]): job for job in self._jobs}, []
+        for job in self._jobs:
+            if abs(job.end_ms - near_ms) < DAY_MS and (waiter := starting.get((job.end_ms, job.gpus[0]))):
+                idle_share = 1 - job.busy_ms.get(job.end_ms - HOUR_MS, 0) / len(job.gpus) / HOUR_MS
+                found.append(
+                    (PastEviction(job.end_ms, job.account, waiter.account, job.gpus, idle_share), job)
+                )
+        if wasteful := [each for each in found if each[0].idle_share > 0.5]:
+            eviction, job = max(wasteful, key=lambda each: each[0].idle_share * len(each[0].gpus))
+            job.was_evicted = True
+            return eviction
+        return None
 
     def _places(self, world: World) -> Iterator[tuple[str, Assignment, list[GpuRef]]]:
         gpus = [
@@ -170,7 +199,8 @@ class PastTroubles:
         account, gpus = job.account, defaultdict[str, tuple[RunGpu, ...]](tuple)
         for ref in job.gpus:
             gpus[ref.node] += (RunGpu(ref, account.model),)
-        ending: Outcome = "failed" if job.has_failed else "stopped" if job.end_ms >= until_ms else "succeeded"
+        was_stopped = job.was_evicted or job.end_ms >= until_ms
+        ending: Outcome = "failed" if job.has_failed else "stopped" if was_stopped else "succeeded"
         attempt = past_attempt(
             self._demo.cluster,
             account.workload,
