@@ -164,6 +164,19 @@ def test_a_false_positive_loses_nothing_while_it_goes_on_and_until_that_is_undon
     assert lost_by_run()["a"] == pytest.approx(lost_by_run()["b"], abs=0.02)
 
 
+def test_a_hang_that_a_lesson_keeps_quiet_loses_nothing_either(sqlite):
+    job = Scenario(80, every_s=30).set(10, 40, **WAITING).held_by("train-2", 45)
+    log = records(job.set(60, 68, **WAITING))
+    play(sqlite, log[: len(log) * 45 // 80])
+    with sqlite.transaction(write=False) as connection:
+        (first,) = read_stored(connection)
+    handle(sqlite, [first.shown.id], "false_positive", "ada", "")
+    play(sqlite, log)
+    with sqlite.transaction(write=False) as connection:
+        assert len(read_stored(connection, tables.incidents.c.quieted_by.is_not(None))) == 1
+    assert find_goodput(sqlite, Scope()).lost_gpu_hours_by_cause["hang"] == 0
+
+
 def test_analyze_says_that_a_hung_job_was_not_useful(tmp_path):
     (path := tmp_path / "hung.csv").write_text(Scenario(40, every_s=30).set(10, **WAITING).csv(workload=True))
     found = run_json("analyze", path)

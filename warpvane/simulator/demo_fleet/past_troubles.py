@@ -46,7 +46,7 @@ _TROUBLES = (
     _Trouble(5.1, "weather-model", "hang", 1, 3, None),
     _Trouble(1.7, "weather-model", "power brake", 4, 8, 14),
 )
-_EVICTED_DAYS_AGO = (12, 5.5, 2.5)
+_EVICTED_DAYS_AGO = (12, 6, 4, 2)
 # Of an hour. A run stands still for the first after its GPU breaks, until a collective times out.
 _STOPPED_SHARE, _REDONE_SHARE, _SLOWED_SHARE = 0.15, 0.75, 0.3
 
