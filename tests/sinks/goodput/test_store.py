@@ -24,7 +24,7 @@ from stream_jobs.runner import ClusterRunner
 from tests.support.billing import Books
 from tests.support.commands import run, run_json
 from tests.support.goodput import random_jobs
-from tests.support.scenarios import H100, WAITING, Scenario, records
+from tests.support.scenarios import H100, IDLE, WAITING, Scenario, records
 from warpvane.settings.all import Settings
 
 MIDNIGHT_MS = to_ms(datetime(2026, 3, 2, tzinfo=UTC))
@@ -165,7 +165,7 @@ def test_a_false_positive_loses_nothing_while_it_goes_on_and_until_that_is_undon
 
 
 def test_a_hang_that_a_lesson_keeps_quiet_loses_nothing_either(sqlite):
-    job = Scenario(80, every_s=30).set(10, 40, **WAITING).held_by("train-2", 45)
+    job = Scenario(80, every_s=30).set(10, 40, **WAITING).set(38, 41, **IDLE).held_by("train-2", 40)
     log = records(job.set(60, 68, **WAITING))
     play(sqlite, log[: len(log) * 45 // 80])
     with sqlite.transaction(write=False) as connection:
