@@ -21,7 +21,8 @@ class Watch:
 
     def check(self, now_ms: int) -> None:
         found: dict[str, dict[str, int]] = {_READINGS: {}, _KERNEL_LOG: {}}
-        for name, node in self._fleet.nodes.items():
+        # A fleet's kernel log alone names many nodes over a long time, and has no readings.
+        for name, node in self._fleet.nodes.items() if self._fleet.by_slot else ():
             for what in _watched(node, self._cache.collector(name), now_ms):
                 found[what][name] = self.since_ms[what].get(name, now_ms)
         self.since_ms = found

@@ -277,6 +277,7 @@ def test_a_cluster_that_only_seemed_gone_is_not_booked_twice(fleet):
         "baselines",
         "fleet_use",
         "node_states",
+        "run_attempts",
     }
     assert [row.arrays for row in rows(database, tables.snapshots)] == [b""]
     assert (

@@ -88,7 +88,8 @@ def test_while_the_controller_is_unheard_only_the_node_can_end_a_job():
     ("reason", "muted"), [("new fans", "the node is drained"), ("Kill task failed", None)]
 )
 def test_only_a_persons_drain_mutes(reason, muted):
-    run = judged(6, lambda _: [node("n1", "DRAIN", reason=reason)], Node(6).set(**IDLE).xid(3, 79))
+    drained = node("n1", "DRAIN", reason=reason, reason_set_by_user="ada")
+    run = judged(6, lambda _: [drained], Node(6).set(**IDLE).xid(3, 79))
     (found,) = of_kind(run, "xid")
     assert (found.muted, bool(found.alerted_at)) == (muted, not muted)
 

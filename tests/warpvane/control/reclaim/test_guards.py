@@ -37,7 +37,7 @@ class Sketch(ClusterSnapshot):
         self.cluster, self.now, self._fresh_s, self.opted_in = "prod", NOW, 180, {"ml"}
         self.journal, self.repairs = SimpleNamespace(states=[]), []
         self.pods, self.stored_pods, self.budgets = {}, {}, {}
-        self.gangs, self.gpus, self.incidents, self.queued = [], [], [], []
+        self.gangs, self.gpus, self.incidents, self.queued, self.lessons = [], [], [], [], []
         labels = {"warpvane/reclaim": "enabled", "host": "n1"}
         made = {"name": "n1", "uid": "n1", "creationTimestamp": (joined_at or ago(999)).isoformat()}
         status = {
