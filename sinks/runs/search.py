@@ -29,7 +29,9 @@ def in_pools(pools: Collection[str]) -> ColumnElement[bool]:
 
 def latest_runs(connection: Connection, *conditions: ColumnElement[bool], most: int) -> list[str]:
     """Those with an attempt that meets the conditions, the last to start first."""
-    query = select(_row.run).where(*conditions).order_by(_row.started_at.desc(), _row.id)
+    # Schedulers give whole seconds. Of two runs in one second, the one that failed has led to the other.
+    ties = _row.ended_at.desc().nulls_first(), _row.outcome == "failed", _row.id
+    query = select(_row.run).where(*conditions).order_by(_row.started_at.desc(), *ties)
     # Grouping would read every attempt of a workload that has millions.
     runs = list(dict.fromkeys(connection.scalars(query.limit(10 * most))))
     return runs[:most]
