@@ -12,84 +12,13 @@ from schemas.clock import HOUR_MS
 from schemas.goodput import CAUSES, PARTS
 from sinks.database import tables
 from sinks.database.tables.goodput import part_columns
+from sinks.database.view_dialects import Postgres, Sqlite
 
 
 class View(NamedTuple):
     # Each column's name, with its type on Postgres and its expression.
     columns: dict[str, tuple[str, str]]
     source: str
-
-
-class _Postgres:
-    revisions = (
-        # OFFSET keeps the planner from parsing the event again for each column.
-        "outbox o CROSS JOIN LATERAL (SELECT CAST(o.event AS jsonb) AS event OFFSET 0) parsed"
-    )
-    event = "parsed.event"
-    nodes = "ARRAY(SELECT jsonb_array_elements_text(i.state -> 'nodes'))"
-    pods = "ARRAY(SELECT jsonb_array_elements_text(i.state -> 'pods'))"
-    lost_gpu_hours = "(SELECT SUM(CAST(value AS numeric)) FROM jsonb_each_text(i.state -> 'lost_gpu_hours'))"
-    xid_codes = """ARRAY(
-        SELECT DISTINCT CAST(line ->> 'code' AS integer) FROM jsonb_array_elements(i.state -> 'xids') line
-        WHERE line #>> '{device,pci}' = g.pci ORDER BY 1
-    )"""
-    faults = "jsonb_array_elements(i.state -> 'faults') entry(value)"
-    node_incident_ids = "ARRAY(SELECT jsonb_array_elements_text(c.incident_ids))"
-    run_nodes = "ARRAY(SELECT jsonb_object_keys(a.attempt -> 'gpus') ORDER BY 1)"
-    run_pods = "ARRAY(SELECT jsonb_object_keys(a.attempt -> 'pods') ORDER BY 1)"
-    run_gpus = (
-        "ARRAY(SELECT jsonb_array_elements_text(jsonb_path_query_array(a.attempt, '$.gpus.*[*].ref.uuid')))"
-    )
-    blamed_nodes = "ARRAY(SELECT jsonb_array_elements_text(a.verdict -> 'blamed_nodes'))"
-    to_object = "jsonb_object_agg"
-
-    def field(self, document: str, path: str) -> str:
-        return f"({document} #>> '{{{path.replace('.', ',')}}}')"
-
-    def instant(self, document: str, path: str) -> str:
-        return self.field(document, path)
-
-    def typed(self, kind: str, expression: str) -> str:
-        return f"CAST({expression} AS {kind})"
-
-
-class _Sqlite(_Postgres):
-    revisions = "outbox o"
-    event = "o.event"
-    nodes = "json_extract(i.state, '$.nodes')"
-    pods = "COALESCE(json_extract(i.state, '$.pods'), '[]')"
-    lost_gpu_hours = "(SELECT SUM(value) FROM json_each(i.state, '$.lost_gpu_hours'))"
-    xid_codes = """(
-        SELECT json_group_array(code) FROM (
-            SELECT DISTINCT json_extract(value, '$.code') AS code FROM json_each(i.state, '$.xids')
-            WHERE json_extract(value, '$.device.pci') = g.pci ORDER BY 1
-        )
-    )"""
-    faults = "json_each(i.state, '$.faults') entry"
-    node_incident_ids = "c.incident_ids"
-    run_nodes = (
-        "(SELECT json_group_array(key) FROM (SELECT key FROM json_each(a.attempt, '$.gpus') ORDER BY 1))"
-    )
-    run_pods = (
-        "(SELECT json_group_array(key) FROM (SELECT key FROM json_each(a.attempt, '$.pods') ORDER BY 1))"
-    )
-    run_gpus = """(
-        SELECT json_group_array(json_extract(gpu.value, '$.ref.uuid'))
-        FROM json_each(a.attempt, '$.gpus') node, json_each(node.value) gpu
-        WHERE json_extract(gpu.value, '$.ref.uuid') IS NOT NULL
-    )"""
-    blamed_nodes = "COALESCE(json_extract(a.verdict, '$.blamed_nodes'), '[]')"
-    to_object = "json_group_object"
-
-    def field(self, document: str, path: str) -> str:
-        return f"json_extract({document}, '$.{path.replace('.0', '[0]').replace('.1', '[1]')}')"
-
-    def instant(self, document: str, path: str) -> str:
-        """In the form of the tables' own times, so that the two compare."""
-        return f"strftime('%Y-%m-%d %H:%M:%f000', {self.field(document, path)})"
-
-    def typed(self, kind: str, expression: str) -> str:
-        return f"CAST({expression} AS REAL)" if kind == "numeric" else expression
 
 
 def _plain(table: str, kind: str, names: str) -> dict[str, tuple[str, str]]:
@@ -99,7 +28,7 @@ def _plain(table: str, kind: str, names: str) -> dict[str, tuple[str, str]]:
 _ADDS_UP = "(i.caused_by IS NULL AND COALESCE(i.resolution, '') <> 'false_positive')"
 
 
-def _incidents(sql: _Postgres) -> View:
+def _incidents(sql: Postgres) -> View:
     def counted(amount: str) -> tuple[str, str]:
         return "numeric", f"CASE WHEN {_ADDS_UP} THEN {amount} ELSE 0 END"
 
@@ -138,7 +67,7 @@ def _incidents(sql: _Postgres) -> View:
     return View(columns, "incidents i")
 
 
-def _timeline(sql: _Postgres) -> View:
+def _timeline(sql: Postgres) -> View:
     def if_handled(name: str) -> tuple[str, str]:
         undoing, handling = (
             sql.field(sql.event, f"data.{each}.{name}") for each in ("false_positive_undone", "handling")
@@ -179,7 +108,7 @@ def _gpu_placements() -> View:
     return View(columns, "gpu_placements p")
 
 
-def _gpu_incidents(sql: _Postgres) -> View:
+def _gpu_incidents(sql: Postgres) -> View:
     def entry(path: str) -> str:
         return sql.field("entry.value", path)
 
@@ -221,7 +150,7 @@ def _gpu_incidents(sql: _Postgres) -> View:
     return View(columns, source)
 
 
-def _ledger(sql: _Postgres, table: str, period: str, kind: str, names: str) -> View:
+def _ledger(sql: Postgres, table: str, period: str, kind: str, names: str) -> View:
     gpu_ms, rate = sql.typed("numeric", "l.gpu_ms"), sql.typed("numeric", "l.usd_per_hour")
     columns = {
         **_plain("l", kind, period),
@@ -243,7 +172,7 @@ def _ledger(sql: _Postgres, table: str, period: str, kind: str, names: str) -> V
     return View(columns, f"{table} l")
 
 
-def _goodput(sql: _Postgres, table: Table, period: str, kind: str, more_names: str = "") -> View:
+def _goodput(sql: Postgres, table: Table, period: str, kind: str, more_names: str = "") -> View:
     parts_ms = {
         part: f"({column.compile(compile_kwargs={'literal_binds': True})})"
         for part, column in part_columns(table).items()
@@ -269,7 +198,7 @@ def _goodput(sql: _Postgres, table: Table, period: str, kind: str, more_names: s
     return View(columns, table.name)
 
 
-def _closed_months(sql: _Postgres) -> View:
+def _closed_months(sql: Postgres) -> View:
     cost = f"SUM({sql.typed('numeric', 'l.gpu_ms')} * {sql.typed('numeric', 'l.usd_per_hour')}) / {HOUR_MS}"
     others = f"""(
         SELECT COALESCE({sql.to_object}(currency, total), '{{}}') FROM (
@@ -289,7 +218,7 @@ def _closed_months(sql: _Postgres) -> View:
     return View(columns, "settlements s")
 
 
-def _adjustments(sql: _Postgres) -> View:
+def _adjustments(sql: Postgres) -> View:
     columns = {
         **_plain("a", "text", "id kind for_month posted_month"),
         "gpu_hours": ("numeric", f"{sql.typed('numeric', 'a.gpu_ms')} / {HOUR_MS}"),
@@ -301,7 +230,7 @@ def _adjustments(sql: _Postgres) -> View:
     return View(columns, "adjustments a")
 
 
-def _nodes(sql: _Postgres) -> View:
+def _nodes(sql: Postgres) -> View:
     columns = {
         **_plain("n", "text", "cluster node pool state"),
         **_plain("n", "timestamptz", "since out_since"),
@@ -314,7 +243,7 @@ def _nodes(sql: _Postgres) -> View:
     return View(columns, "node_states n")
 
 
-def _node_history(sql: _Postgres) -> View:
+def _node_history(sql: Postgres) -> View:
     next_at = """(
         SELECT later.at FROM node_changes later
         WHERE later.node = c.node AND later.cluster = c.cluster AND later.id > c.id ORDER BY later.id LIMIT 1
@@ -334,7 +263,7 @@ def _node_history(sql: _Postgres) -> View:
     return View(columns, "node_changes c")
 
 
-def _run_attempts(sql: _Postgres) -> View:
+def _run_attempts(sql: Postgres) -> View:
     def when_ended(expression: str) -> str:
         return f"CASE WHEN a.ended_at IS NOT NULL THEN {expression} END"
 
@@ -362,7 +291,7 @@ def _run_attempts(sql: _Postgres) -> View:
     return View(columns, "run_attempts a")
 
 
-def _runs(sql: _Postgres) -> View:
+def _runs(sql: Postgres) -> View:
     """Each run's last attempt, with the times of its first."""
     same_run = "FROM run_attempts o WHERE o.run = a.run AND o.cluster = a.cluster"
     columns = {name: typed for name, typed in _run_attempts(sql).columns.items() if name != "id"}
@@ -412,7 +341,7 @@ def _deliveries() -> View:
     return View(columns, "deliveries d")
 
 
-def _views(sql: _Postgres) -> dict[str, View]:
+def _views(sql: Postgres) -> dict[str, View]:
     owners = "cluster model namespace workload team state"
     return {
         "report_incidents": _incidents(sql),
@@ -439,12 +368,12 @@ def _views(sql: _Postgres) -> dict[str, View]:
     }
 
 
-VIEW_NAMES = tuple(_views(_Postgres()))
+VIEW_NAMES = tuple(_views(Postgres()))
 
 
 def create_views(connection: Connection) -> None:
     is_sqlite = connection.dialect.name == "sqlite"
-    sql, create = (_Sqlite(), "CREATE VIEW") if is_sqlite else (_Postgres(), "CREATE OR REPLACE VIEW")
+    sql, create = (Sqlite(), "CREATE VIEW") if is_sqlite else (Postgres(), "CREATE OR REPLACE VIEW")
     for name, view in _views(sql).items():
         columns = ",\n".join(f'{sql.typed(*typed)} AS "{column}"' for column, typed in view.columns.items())
         connection.exec_driver_sql(f"{create} {name} AS SELECT\n{columns}\nFROM {view.source}")
