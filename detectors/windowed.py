@@ -46,7 +46,7 @@ class WindowDetector(Detector):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         self._pending = Pending()
-        # Those of the last window, if it gave any.
+        # The last window's verdicts, which goodput reads. None if it gave none.
         self.verdicts: Verdicts | None = None
         # Two detectors may share a kind, so a subject says whose it is.
         self._prefix = f"{self.name()}:"
@@ -78,7 +78,7 @@ class WindowDetector(Detector):
         return self._pending.level > CLEAR
 
     def is_seriously_suspected(self) -> Bools:
-        """As `is_suspected`, for more than `info`."""
+        """The GPUs that are pending or firing at `warning` or above."""
         return (self._pending.serious_s > 0) | self.is_alerting()
 
     def is_alerting(self) -> Bools:

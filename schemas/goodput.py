@@ -164,3 +164,7 @@ class GoodputReport(Goodput, frozen=True, kw_only=True):
     """The whole, and its lines: days in order, or else whatever lost most first."""
 
     lines: list[GoodputLine]
+
+    def totals(self) -> dict[str, Any]:
+        """Its fields without the lines, from which to build a `Goodput` or one of its subclasses."""
+        return {name: getattr(self, name) for name in Goodput.__struct_fields__}

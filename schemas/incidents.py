@@ -47,7 +47,7 @@ Resolution = Literal[
 Action = Literal["acknowledged", "resolved", "false_positive"]
 # The incidents that Warpvane raises about itself, by the wall clock.
 WATCHDOG_KINDS = ("channel_failing", "cluster_quiet", "evaluation_failing", "source_failing", "worker_behind")
-# The cluster of one that is about no single cluster.
+# The `cluster` of an incident that concerns no single cluster.
 ALL_CLUSTERS = "(all)"
 # The warnings that `reclaim` gives before it acts, and what `repair` says of its nodes.
 NOTICE_KINDS = ("cordon", "reclaim", "repair")
@@ -184,7 +184,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     namespace: str | None = None
     team: str | None = None
     user: str | None = None
-    # Its node's.
+    # The pool of the fault's node.
     pool: str = ""
     started_at: datetime
     # When it last called for a message of its own: it began, got worse, came back, or hit other work.
@@ -198,7 +198,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     own_action: str | None = None
     # When it was last found unrepaired on a node that had been put back in service.
     back_in_service_at: datetime | None = None
-    # Set with that where its remedy, such as a GPU reset, could have been carried out unseen.
+    # Set with `back_in_service_at` if the remedy, such as a GPU reset, may have been carried out unseen.
     may_be_repaired: bool = False
 
     @property

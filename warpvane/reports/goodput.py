@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from msgspec.structs import asdict
-
 from schemas.goodput import MEASURES, Goodput, GoodputLine, PricedTime, RunTime, divide
 from sinks.goodput.hours import price_by_hour
 from sinks.goodput.reading import Groups, report_of
@@ -35,11 +33,10 @@ def goodput_details(times: Iterable[RunTime], prices: Prices, cluster: str) -> G
             groups[tuple(names[key] for key in keys)].append(time)
         return report_of(groups, keys, prices.currency).lines
 
-    total = asdict(report_of({(): [time for _, time in hours]}, (), prices.currency))
-    del total["lines"]
+    whole = report_of({(): [time for _, time in hours]}, (), prices.currency)
     return GoodputDetails(
         by_run=lines("namespace", "workload", "run"),
         by_workload=lines("namespace", "workload"),
         by_team=lines("team"),
-        **total,
+        **whole.totals(),
     )

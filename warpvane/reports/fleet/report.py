@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 from sqlalchemy import Connection, exists, func, select
@@ -74,11 +73,11 @@ def make_report(
     ranking = rank(min(since, until - USUAL_PERIOD), until)
     nodes = [each.node for each in shown_records(ranking, audience.shows_pool)]
     report = FleetReport(
-        **_whole(by_day),
+        **by_day.totals(),
         since=since,
         until=until,
         timezone=str(zone),
-        previous=Goodput(**_whole(previous)) if previous and previous.goodput is not None else None,
+        previous=Goodput(**previous.totals()) if previous and previous.goodput is not None else None,
         days=by_day.lines,
         teams=read(scope, ["team"], currency=currency).lines,
         other_currencies_by_cause={code: read(scope, currency=code).lost_usd_by_cause for code in others},
@@ -92,10 +91,6 @@ def make_report(
     late = {name: at for name, at in gaps.items() if at is None or at > since}
     notes = [*_gap_notes(late), *wording.caveats(report)]
     return replace(report, headline=wording.headline(report), notes=notes)
-
-
-def _whole(goodput: Goodput) -> dict[str, Any]:
-    return {name: getattr(goodput, name) for name in Goodput.__struct_fields__}
 
 
 def _unrecorded_until(

@@ -124,12 +124,13 @@ def _of_incident(incident: Incident, found: Sequence[StoredAttempt], now_ms: int
         for each in attempts
         if each.started_ms < until_ms and to_ms(incident.started_at) < (each.ended_ms or now_ms)
     ]
+    bearings = ("own", "possible") if is_evidence else ("own",)
     faults = [
         fault
         for fault in faults_on_hardware(incident)
         for each in (attempts if is_evidence else during)
         if fault.node in each.gpus
-        and bearing_of(each, fault.node or "", fault.gpus) in ("own", "possible" if is_evidence else "own")
+        and bearing_of(each, fault.node or "", fault.gpus) in bearings
         and (is_evidence or to_ms(fault.started_at) < (each.ended_ms or now_ms))
     ]
     if not (faults or is_evidence or (during and incident.run == attempts[0].run)):

@@ -240,9 +240,7 @@ def _cost(view: FleetView, found: Sequence[StoredAttempt], now_ms: int) -> RunCo
         failed_usd=round_usd(failed_usd),
         currency=currency,
         unpriced=unpriced,
-        goodput=None
-        if booked.goodput is None
-        else Goodput(**{name: getattr(booked, name) for name in Goodput.__struct_fields__}),
+        goodput=None if booked.goodput is None else Goodput(**booked.totals()),
         summary="",
     )
     return replace(cost, summary=" ".join(_cost_words(cost)))
