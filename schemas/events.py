@@ -4,11 +4,15 @@ Inventory, bindings and boots are state snapshots: each is complete for its node
 makes up for a lost message. Readers ignore fields and metrics that they don't know.
 """
 
+import struct
 from collections.abc import Iterable, Iterator
+from math import nan
+from operator import gt
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS
 from schemas.cluster import ClusterState, Limit, Problem, WorkloadClass
@@ -21,6 +25,8 @@ MAX_GPUS_PER_NODE = 128
 # No card has more than seven today.
 MAX_SLICES_PER_GPU = 16
 MAX_XID_TEXT_CHARS = 400
+MAX_METRICS = 256
+MAX_READINGS_PER_BLOCK = 600
 # So many fit in one message, even with the longest names.
 MAX_ENGINES_PER_MESSAGE = 100
 # Starts the `collector_run` of a relay, which reports many nodes from Prometheus and runs on none of them.
@@ -41,6 +47,9 @@ NODE_GONE_MS = 7 * DAY_MS
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[^\x00-\x1f]*(?!\n)$")]
 GpuIds = Annotated[tuple[str, ...], Meta(max_length=MAX_GPUS_PER_NODE)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+IntervalMs = Annotated[int, Meta(ge=1, le=HOUR_MS)]
+AgeMs = Annotated[int, Meta(ge=0, le=3650 * DAY_MS)]
+BatchMs = Literal[0, 10_000, 15_000, 20_000, 30_000, 60_000]
 Label = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Amount = Annotated[float, Meta(ge=0, le=2**62)]
 PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}(?!\n)$")]
@@ -170,12 +179,17 @@ class Boot(_NodeEvent, frozen=True, tag="boot"):
     boot_id: Name
 
 
-class Samples(_NodeEvent, frozen=True, tag="samples"):
+class Sampled(_NodeEvent, frozen=True):
+    """What `Samples` and `SampleBlock` have in common."""
+
+    interval_ms: IntervalMs
+    gpus: GpuIds
+    metrics: Annotated[tuple[str, ...], Meta(max_length=MAX_METRICS)]
+
+
+class Samples(Sampled, frozen=True, tag="samples"):
     """One reading of a node's GPUs. `values` holds each GPU's metrics in turn; null is missing."""
 
-    interval_ms: Annotated[int, Meta(ge=1, le=HOUR_MS)]
-    gpus: GpuIds
-    metrics: Annotated[tuple[str, ...], Meta(max_length=256)]
     values: list[float | None]
     processes: tuple[Process, ...] = ()
     slices: tuple[Slice, ...] = ()
@@ -190,6 +204,63 @@ class Samples(_NodeEvent, frozen=True, tag="samples"):
             )
         if len(set(self.gpus)) < len(self.gpus):
             raise ValueError("a GPU is listed twice")
+
+    def as_block(self) -> "SampleBlock":
+        # For so few numbers, `struct` takes a quarter of numpy's time.
+        layout = f"<{len(self.values)}d"
+        try:
+            values = struct.pack(layout, *self.values)
+        except struct.error:
+            values = struct.pack(layout, *[nan if each is None else each for each in self.values])
+        return SampleBlock(
+            *(self.node, self.interval_ms, self.gpus, self.metrics, values, (0,)),
+            *(self.processes, self.slices, self.host, self.ports),
+        )
+
+
+class SampleBlock(Sampled, frozen=True, tag="sample_block"):
+    """One or more readings of a node's GPUs, in the form that the pipeline takes.
+
+    The event's time and sequence number are its last reading's, and each earlier reading has the number
+    before the next one's. Processes, slices, the host's load and ports are as last read.
+    """
+
+    # Little-endian float64, by reading, GPU and metric. NaN is missing.
+    values: bytes
+    # How long before the last reading each was taken, oldest first.
+    ages_ms: Annotated[tuple[AgeMs, ...], Meta(max_length=MAX_READINGS_PER_BLOCK)] = (0,)
+    processes: tuple[Process, ...] = ()
+    slices: tuple[Slice, ...] = ()
+    host: dict[str, float] = {}
+    ports: tuple[Port, ...] = ()
+    # Its sender keeps readings until the end of each period of this length, so windows must wait as long.
+    batch_ms: BatchMs = 0
+
+    def __post_init__(self) -> None:
+        gpus, ages_ms = self.gpus, self.ages_ms
+        if len(self.values) != 8 * len(ages_ms) * len(gpus) * len(self.metrics):
+            raise ValueError(
+                f"{len(self.values)} bytes for {len(ages_ms)} readings of "
+                f"{len(gpus)} GPUs and {len(self.metrics)} metrics"
+            )
+        if ages_ms != (0,) and (ages_ms[-1:] != (0,) or not all(map(gt, ages_ms, ages_ms[1:]))):
+            raise ValueError("the readings' ages must fall to 0")
+        if len(set(gpus)) < len(gpus):
+            raise ValueError("a GPU is listed twice")
+
+    def split(self) -> Iterator[tuple[int, "SampleBlock"]]:
+        """Each reading as a block of its own, with its age. All have the processes, since those last."""
+        size = len(self.values) // len(self.ages_ms)
+        for number, age_ms in enumerate(self.ages_ms):
+            values, ports = self.values[number * size : (number + 1) * size], () if age_ms else self.ports
+            yield age_ms, replace(self, values=values, ages_ms=(0,), ports=ports)
+
+    def readings(self) -> Iterator[tuple[int, Samples]]:
+        """Each reading as version 1 has it, with its age."""
+        for age_ms, one in self.split():
+            values = [each if each == each else None for (each,) in struct.iter_unpack("<d", one.values)]
+            extras = one.processes, one.slices, one.host, one.ports
+            yield age_ms, Samples(one.node, one.interval_ms, one.gpus, one.metrics, values, *extras)
 
 
 def xid_name(kind: XidKind, code: int | str) -> str:
@@ -313,7 +384,7 @@ class RecordingEnded(Struct, frozen=True, tag_field="type", tag="recording_ended
 
 # Unlike a state snapshot, a log line is sent once, so none may be dropped in favour of a later one.
 LogLine = Xid | LoggedFault
-NodeEvent = Samples | Inventory | Bindings | Boot | LogLine | Status
+NodeEvent = Samples | SampleBlock | Inventory | Bindings | Boot | LogLine | Status
 Event = NodeEvent | ClusterState | SourceStatus | Progress | RecordingEnded
 
 
@@ -323,7 +394,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
     v: Literal[1]
     collector_run: Name
     seq: Count
-    age_ms: Annotated[int, Meta(ge=0, le=3650 * DAY_MS)]
+    age_ms: AgeMs
     event: Event
     # The sender's monotonic clock at the event, which shows up a request that a frozen broker took late.
     mono_ms: Count | None = None
@@ -381,7 +452,21 @@ def _version_mismatch(value: bytes) -> str | None:
 
 def as_recording(events: Iterable[Timed], collector_run: str) -> Iterator[Record]:
     """Number events that carry their own times, and mark their end."""
-    seq = time_ms = 0
-    for seq, (time_ms, event, age_ms) in enumerate(events):
+    seq, time_ms = -1, 0
+    for time_ms, event, age_ms in events:
+        seq += len(event.ages_ms) if type(event) is SampleBlock else 1
         yield Record(time_ms, Message(1, collector_run, seq, age_ms, event))
-    yield Record(time_ms, Message(1, collector_run, seq + 1, 0, RecordingEnded()))
+    yield Record(time_ms, Message(1, collector_run, max(seq, 0) + 1, 0, RecordingEnded()))
+
+
+def as_version_1(record: Record) -> list[Record]:
+    """The record itself, or one for each reading of a block."""
+    time_ms, message = record
+    if not isinstance(block := message.event, SampleBlock):
+        return [record]
+    records = []
+    for seq, (age_ms, event) in enumerate(block.readings(), message.seq + 1 - len(block.ages_ms)):
+        mono_ms = None if message.mono_ms is None else max(message.mono_ms - age_ms, 0)
+        own = replace(message, seq=max(seq, 0), age_ms=message.age_ms + age_ms, event=event, mono_ms=mono_ms)
+        records.append(Record(time_ms, own))
+    return records

@@ -1,17 +1,28 @@
 """The published JSON Schemas. `make schemas` writes them beside this file."""
 
+from functools import reduce
+from operator import or_
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
-from schemas.events import Message
+from schemas.events import Event, Message, SampleBlock
 from schemas.incidents import LinkedEvent
 from schemas.summaries import SummaryEvent
 from schemas.team_totals import TeamTotals
 
 FOLDER = Path(__file__).parent
-PUBLISHED = {
-    "telemetry.schema.json": Message,
+# Blocks travel packed, and are no part of the JSON format.
+_JsonMessage = msgspec.defstruct(
+    "Message",
+    [("event", reduce(or_, (each for each in get_args(Event) if each is not SampleBlock)))],
+    bases=(Message,),
+    namespace={"__doc__": Message.__doc__},
+    frozen=True,
+)
+PUBLISHED: dict[str, type] = {
+    "telemetry.schema.json": _JsonMessage,
     "anomaly.schema.json": LinkedEvent,
     "summary.schema.json": SummaryEvent,
     "team-totals.schema.json": TeamTotals,

@@ -23,6 +23,7 @@ from schemas.events import (
     LogLine,
     Message,
     Record,
+    SampleBlock,
     Samples,
     Status,
     Xid,
@@ -62,30 +63,53 @@ class Ingest:
 
     def apply(self, node: Node, record: Record, clock: Clock) -> None:
         message, event = record.message, record.message.event
-        node.admission.admit_message(message.collector_run, message.seq)
+        new_seqs = node.admission.admit_message(message.collector_run, message.seq)
         time_ms = event_time_ms(record)
-        if isinstance(event, Samples):
-            self._add_samples(node, event, time_ms, clock)
+        if isinstance(event, SampleBlock):
+            self._add_block(node, event, new_seqs, time_ms, clock)
+        elif isinstance(event, Samples):
+            self._add_readings(node, event.as_block(), time_ms, clock)
         elif isinstance(event, LogLine):
             self._add_log_line(node, event, message, time_ms, clock.now_ms)
         else:
             self._apply_state(node, message, time_ms, clock.now_ms)
 
-    def _add_samples(self, node: Node, event: Samples, time_ms: int, clock: Clock) -> None:
-        layout, buffer = self._allocator.layout(node, event), self._windows.buffer
-        if node.last_samples.update(event, clock.now_ms, time_ms):
+    def _add_block(self, node: Node, block: SampleBlock, new_seqs: int, time_ms: int, clock: Clock) -> None:
+        window_ms, first_ms = self._windows.length_ms, time_ms - block.ages_ms[0]
+        if block.batch_ms and window_ms % block.batch_ms:
+            clock.batches_seen_ms[block.batch_ms] = clock.now_ms
+        if (
+            new_seqs >= len(block.ages_ms)
+            and first_ms // window_ms == time_ms // window_ms
+            and first_ms > (node.last_samples.taken_ms or 0)
+        ):
+            self._add_readings(node, block, time_ms, clock)
+            return
+        dropped = None
+        for age_ms, reading in list(block.split())[-new_seqs:]:
+            try:
+                self._add_readings(node, reading, max(time_ms - age_ms, 0), clock)
+            except DroppedError as error:
+                dropped = error
+        if dropped:
+            raise dropped
+
+    def _add_readings(self, node: Node, block: SampleBlock, time_ms: int, clock: Clock) -> None:
+        """Several must be of one window, and later than any before them."""
+        layout, last, buffer = self._allocator.layout(node, block), node.last_samples, self._windows.buffer
+        if last.update(block, clock.now_ms, time_ms):
             self._model.status.touch(node.name)
-        # The layout's copy is shared by all nodes.
-        node.last_samples.metrics = layout.shape.metrics
-        if event.slices:
+        last.metrics = layout.metrics
+        if block.slices:
             self._accounting.usage.add_slices(node, time_ms)
-        covered_ms, values = node.last_samples.advance(time_ms), layout.shape.pack(event.values)
+        times_ms = [time_ms - age_ms for age_ms in block.ages_ms]
+        from_ms = times_ms[0] - last.advance(times_ms[0], time_ms)
         is_late = time_ms < clock.closed_until_ms
-        self._accounting.ledger.book(node, layout, values, time_ms, covered_ms, is_late)
-        node.admission.admit_samples(time_ms // self._windows.length_ms, is_late)
-        buffer.add(layout.shape.metrics, time_ms, covered_ms, layout.slots, values)
+        self._accounting.ledger.book(node, layout, block.values, from_ms, times_ms, is_late)
+        node.admission.admit_samples(time_ms // self._windows.length_ms, len(times_ms), is_late)
+        buffer.add(layout.metrics, from_ms, times_ms, layout.slots, block.values)
         if layout.absent:
-            buffer.add((), time_ms, covered_ms, layout.absent, b"")
+            buffer.add((), from_ms, times_ms, layout.absent, b"")
 
     def _add_log_line(self, node: Node, line: LogLine, message: Message, time_ms: int, now_ms: int) -> None:
         node.admission.admit_log_line(line)

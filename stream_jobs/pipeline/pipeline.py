@@ -196,7 +196,7 @@ class Pipeline:
             clock.silent_ms += jump_ms
         closes_batch = now_ms // BATCH_MS > clock.now_ms // BATCH_MS
         clock.now_ms = now_ms
-        closable_ms = (now_ms - self._lateness_ms) // self._windows.length_ms * self._windows.length_ms
+        closable_ms = self._closable_ms()
         if closable_ms > clock.closed_until_ms:
             self._hosts.pass_time(now_ms)
             self._close_windows(closable_ms)
@@ -205,6 +205,15 @@ class Pipeline:
             self._publisher.close_batch(now_ms)
         if self._tracker.has_pending:
             self._publish(now_ms)
+
+    def _closable_ms(self) -> int:
+        """The end of the last window for which every collector has had time to send its batch."""
+        clock, window_ms = self._clock, self._windows.length_ms
+        due_ms = sent_ms = clock.now_ms - self._lateness_ms
+        for batch_ms, seen_ms in clock.batches_seen_ms.items():
+            if clock.now_ms - seen_ms < _REFRESH_MS:
+                sent_ms = min(sent_ms, due_ms - due_ms % batch_ms)
+        return sent_ms - sent_ms % window_ms
 
     def _close_windows(self, closable_ms: int) -> None:
         clock = self._clock

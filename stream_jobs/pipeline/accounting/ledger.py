@@ -36,8 +36,8 @@ class Ledger(Columns):
         self._moved: dict[str, int | None] = {}
         self._ended: set[str] = set()
         self._totals = Totals()
-        # Each node's part of `booking`, in the order of its layout.
-        self._bookings: dict[str, tuple[Layout, bytes]] = {}
+        # Each node's part of `booking`, for the GPUs that its layout lists and for those that it leaves out.
+        self._bookings: dict[str, tuple[Layout, bytes, bytes]] = {}
         self._pool_gpus: dict[str, tuple[PoolGpus, ...]] = {}
         self._pool_changes: list[PoolChange] = []
         self._reversals = Output()
@@ -55,36 +55,40 @@ class Ledger(Columns):
         return broken
 
     def book(
-        self, node: Node, layout: Layout, values: bytes, time_ms: int, covered_ms: int, is_late: bool
+        self, node: Node, layout: Layout, values: bytes, from_ms: int, times_ms: list[int], is_late: bool
     ) -> None:
-        """A sample covers the `covered_ms` before it. The rest of a gap is booked as unmeasured."""
+        """Each of a window's readings covers the time since the one before, or `from_ms`.
+
+        What is left of a gap is booked as unmeasured.
+        """
         if not node.gpus:
             # The node may turn out to be a known one under a new name, whose cursor must not move.
             return
-        name = node.name
+        name, first_ms, last_ms = node.name, times_ms[0], times_ms[-1]
         cursor_ms = self.cursors.get(name)
         if returned := name in self._ended:
             self._ended.remove(name)
-        if cursor_ms is not None and time_ms <= cursor_ms:
+        if cursor_ms is not None and last_ms <= cursor_ms:
             return
-        self.cursors[name] = self._moved[name] = time_ms
-        if cursor_ms is None or returned or time_ms - cursor_ms > NODE_GONE_MS:
+        self.cursors[name] = self._moved[name] = last_ms
+        if cursor_ms is None or returned or first_ms - cursor_ms > NODE_GONE_MS:
+            cursor_ms = max(first_ms, cursor_ms or 0)
+        if cursor_ms == last_ms:
             return
         known = self._bookings.get(name)
         if known is None or known[0] is not layout:
-            slots = np.frombuffer(layout.slots + layout.absent, np.int64)
-            known = self._bookings[name] = layout, self.booking[slots].tobytes()
+            listed, absent = (np.frombuffer(each, np.int64) for each in (layout.slots, layout.absent))
+            known = layout, self.booking[listed].tobytes(), self.booking[absent].tobytes()
+            self._bookings[name] = known
             self._note_pool_gpus(node, cursor_ms)
-        if cursor_ms < time_ms - covered_ms:
-            self._book_gap(node, cursor_ms, time_ms - covered_ms)
-            cursor_ms = time_ms - covered_ms
-        metrics = layout.shape.metrics
-        start_ms = cursor_ms - cursor_ms % SLICE_MS
-        if cursor_ms < time_ms <= start_ms + SLICE_MS:
-            self._totals.add((start_ms, SLICE_MS, is_late), known[1], cursor_ms, time_ms, metrics, values)
-            return
-        for start_ms, from_ms, to_ms in cut(cursor_ms, time_ms, SLICE_MS):
-            self._totals.add((start_ms, SLICE_MS, is_late), known[1], from_ms, to_ms, metrics, values)
+        if cursor_ms < from_ms:
+            self._book_gap(node, cursor_ms, from_ms)
+            cursor_ms = from_ms
+        elif cursor_ms > first_ms:
+            times_ms = [max(time_ms, cursor_ms) for time_ms in times_ms]
+        self._totals.add_readings(known[1], cursor_ms, times_ms, layout.metrics, values, is_late)
+        if known[2]:
+            self._totals.add_readings(known[2], cursor_ms, times_ms, (), b"", is_late)
 
     def _note_pool_gpus(self, node: Node, at_ms: int) -> None:
         info = node.info
@@ -156,7 +160,7 @@ def _add_unmeasured(totals: Totals, splits: list[Split], from_ms: int, to_ms: in
         # A whole unmeasured hour is uniform, so it needs no five-minute slices.
         step_ms = HOUR_MS if last_ms - first_ms == HOUR_MS else SLICE_MS
         for start_ms, begin_ms, end_ms in cut(first_ms, last_ms, step_ms):
-            totals.add((start_ms, step_ms, False), bookings, begin_ms, end_ms, (), b"")
+            totals.add((start_ms, step_ms, False), bookings, begin_ms, [end_ms], (), b"")
 
 
 def _split(gpu: Gpu, info: NodeInfo) -> Split:

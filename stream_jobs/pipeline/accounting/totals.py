@@ -18,7 +18,7 @@ from schemas.cross_check import CHECKED_METRICS, believable_power_w, cross_check
 from schemas.events import IDLE_UTILIZATION_PCT
 from schemas.goodput import Measure, RunTime
 from schemas.gpu_models import power_limit_w
-from schemas.ledger import LEDGER_STATES, Account, Amounts, LedgerDelta, LedgerState
+from schemas.ledger import LEDGER_STATES, SLICE_MS, Account, Amounts, LedgerDelta, LedgerState
 
 UNKNOWN, FREE, ALLOCATED, BROKEN = range(4)
 # A row for each GPU status above, and a column for what the sample says: nothing, idle, working.
@@ -29,8 +29,7 @@ _STATES: list[list[LedgerState]] = [
     ["unavailable", "unavailable", "busy"],
 ]
 _STATE_NUMBERS = np.array([[LEDGER_STATES.index(state) for state in row] for row in _STATES])
-_MAX_PENDING_MESSAGES = 4000
-_NO_VALUE = np.float64(np.nan).tobytes()
+_MAX_PENDING_READINGS = 4000
 _MAX_PERIODS_AS_ARRAYS = 8
 _MAX_PARTS_AT_ONCE = 1_000_000
 
@@ -51,12 +50,14 @@ class Split(NamedTuple):
 
 
 class _Pending:
-    """Each GPU's booking, as int64, and its values, as float64; each message's time and size."""
+    """Each GPU's booking, as int64, and its values, as float64; each reading's span and number of GPUs."""
 
     def __init__(self) -> None:
         self.bookings = bytearray()
         self.values = bytearray()
-        self.messages: list[tuple[int, int, int]] = []
+        self.from_ms: list[int] = []
+        self.to_ms: list[int] = []
+        self.sizes: list[int] = []
 
 
 class Totals:
@@ -67,7 +68,7 @@ class Totals:
 
     def __init__(self) -> None:
         self._pending: dict[tuple[Period, tuple[str, ...]], _Pending] = defaultdict(_Pending)
-        self._pending_messages = 0
+        self._pending_readings = 0
         # Time, energy and usage, by cell and state.
         self._sums: dict[Period, Floats] = {}
         self._totals: dict[tuple[int, int, Account, LedgerState], Amounts] = {}
@@ -99,24 +100,44 @@ class Totals:
     def split_of(self, booking: int) -> Split:
         return self._cells[booking >> 2][0]
 
+    def add_readings(
+        self,
+        bookings: bytes,
+        from_ms: int,
+        times_ms: list[int],
+        metrics: tuple[str, ...],
+        values: bytes,
+        is_late: bool,
+    ) -> None:
+        """The readings are of one window, so only the first can reach back into an earlier slice."""
+        last_start_ms = (times_ms[-1] - 1) // SLICE_MS * SLICE_MS
+        if from_ms < last_start_ms:
+            first = values[: len(values) // len(times_ms)]
+            for start_ms, begin_ms, end_ms in cut(from_ms, last_start_ms, SLICE_MS):
+                self.add((start_ms, SLICE_MS, is_late), bookings, begin_ms, [end_ms], metrics, first)
+            from_ms = last_start_ms
+        self.add((last_start_ms, SLICE_MS, is_late), bookings, from_ms, times_ms, metrics, values)
+
     def add(
         self,
         period: Period,
         bookings: bytes,
         from_ms: int,
-        to_ms: int,
+        times_ms: list[int],
         metrics: tuple[str, ...],
         values: bytes,
     ) -> None:
-        """The GPUs that `values` leaves out come last in `bookings`."""
-        pending, size = self._pending[period, metrics], len(bookings) // 8
-        pending.bookings += bookings
+        """Each reading covers the time since the one before, or `from_ms`, and all of that is in `period`."""
+        if not bookings:
+            return
+        pending, readings = self._pending[period, metrics], len(times_ms)
+        pending.bookings += bookings * readings
         pending.values += values
-        if absent := size * len(metrics) - len(values) // 8:
-            pending.values += _NO_VALUE * absent
-        pending.messages.append((from_ms, to_ms, size))
-        self._pending_messages += 1
-        if self._pending_messages >= _MAX_PENDING_MESSAGES:
+        pending.from_ms += [from_ms, *times_ms[:-1]]
+        pending.to_ms += times_ms
+        pending.sizes += [len(bookings) // 8] * readings
+        self._pending_readings += readings
+        if self._pending_readings >= _MAX_PENDING_READINGS:
             self._sum_pending()
 
     def _sum_pending(self) -> None:
@@ -128,10 +149,10 @@ class Totals:
             states = _STATE_NUMBERS[booking & 3, valid * (1 + (pct > IDLE_UTILIZATION_PCT))]
             permille = np.rint(np.where(valid, pct, 0) * 10)
             watts = np.rint(np.nan_to_num(watts))
-            from_ms, to_ms, sizes = np.array(pending.messages).T
+            from_ms, to_ms = np.repeat([pending.from_ms, pending.to_ms], pending.sizes, axis=1)
 
             sums = np.zeros((3, len(self._cells) * len(LEDGER_STATES)))
-            for samples, cells, part_ms in self._divide(booking >> 2, *np.repeat([from_ms, to_ms], sizes, 1)):
+            for samples, cells, part_ms in self._divide(booking >> 2, from_ms, to_ms):
                 keys = (cells * len(LEDGER_STATES) + states[samples]).ravel()
                 weights = part_ms, part_ms * watts[samples], part_ms * permille[samples]
                 sums += [np.bincount(keys, each.ravel(), sums.shape[1]) for each in weights]
@@ -141,7 +162,7 @@ class Totals:
             if len(self._sums) > _MAX_PERIODS_AS_ARRAYS:
                 self._name_sums()
         self._pending.clear()
-        self._pending_messages = 0
+        self._pending_readings = 0
 
     def _divide(self, first: Ints, from_ms: Ints, to_ms: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
         """Samples, their cells, and each cell's time. Cutting the clock itself lets no rounding pile up."""

@@ -12,7 +12,7 @@ from detectors.arrays.state import from_section, to_section
 from detectors.baselines.table import Baselines
 from schemas.clock import DAY_MS, to_datetime
 from schemas.cluster import FleetObject
-from schemas.events import Binding, Message, Record, RecordingEnded, Samples, SourceStatus
+from schemas.events import Binding, Message, Record, RecordingEnded, Sampled, SourceStatus
 from schemas.goodput import WindowLosses
 from schemas.incidents import Incident
 from schemas.runs import Attempt
@@ -66,9 +66,9 @@ class ClockedPipeline:
 
     def _note_outcome(self, record: Record) -> None:
         event, dropped = record.message.event, self._pipeline.dropped
-        if isinstance(event, Samples) and dropped:
+        if isinstance(event, Sampled) and dropped:
             self.unevaluated.note_dropped(event.node, next(iter(dropped)), self.clock.now_ms)
-        elif isinstance(event, Samples):
+        elif isinstance(event, Sampled):
             self.unevaluated.note_evaluated(event.node)
         self.dropped.update(dropped)
         dropped.clear()

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from schemas.clock import DAY_MS, HOUR_MS, MINUTE_MS
-from schemas.events import RELAY_RUN_PREFIX, Boot, Message, Record, RecordingEnded, Samples, is_relay
+from schemas.events import RELAY_RUN_PREFIX, Boot, Message, Record, RecordingEnded, Sampled, is_relay
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS
 from stream_jobs.pipeline.fleet.limits import MAX_NODES
 
@@ -74,7 +74,7 @@ class LogClock(Struct):
         # Nearly every record is a known sender's next, on time by both of its clocks.
         if (
             sender is not None
-            and (type(event) is Samples or not isinstance(event, (Boot, RecordingEnded)))
+            and type(event) not in (Boot, RecordingEnded)
             and now_ms - AGE_ERROR_MS <= time_ms < self.vote_at_ms
             and not sender.skew_ms
             and sender.run == message.collector_run
@@ -86,7 +86,7 @@ class LogClock(Struct):
                 known_offset_ms is not None and abs(offset_ms - known_offset_ms) <= AGE_ERROR_MS
             ):
                 sender.seq, sender.received_ms, sender.mono_offset_ms = message.seq, time_ms, offset_ms
-                if type(event) is Samples:
+                if isinstance(event, Sampled):
                     sender.interval_ms = event.interval_ms
                 sender.late_request_ms = self.refused_jump = None
                 if time_ms > now_ms:
@@ -152,7 +152,7 @@ class LogClock(Struct):
         mono_ms = message.mono_ms
         sender.mono_offset_ms = None if mono_ms is None else time_ms - message.age_ms - mono_ms
         match message.event:
-            case Samples(interval_ms=interval_ms):
+            case Sampled(interval_ms=interval_ms):
                 sender.interval_ms = interval_ms
             case Boot(boot_id=boot_id):
                 sender.boot_id = boot_id

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from schemas.events import LogLine
+from schemas.events import MAX_READINGS_PER_BLOCK, LogLine
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS
 from stream_jobs.pipeline.fleet.limits import MAX_SAMPLES_PER_WINDOW, NAMES, REPORTS, Allowance, DroppedError
 
@@ -33,9 +33,12 @@ class Admission(Struct):
     window: int = -1
     samples_in_window: int = 0
 
-    def admit_message(self, collector_run: str, seq: int) -> None:
+    def admit_message(self, collector_run: str, seq: int) -> int:
+        """Returns how many sequence numbers are new, since a block may begin with repeated readings."""
+        before = self.last_seqs.get(collector_run, -MAX_READINGS_PER_BLOCK)
         if not is_new(self.last_seqs, collector_run, seq):
             raise DroppedError("repeated")
+        return seq - before
 
     def admit_log_line(self, line: LogLine) -> None:
         """A collector that has lost its place reads the kernel's log again."""
@@ -56,8 +59,8 @@ class Admission(Struct):
         if not self.new_names.spend(count, time_ms, *NAMES):
             raise DroppedError("a node names new GPUs or workloads too fast")
 
-    def admit_samples(self, window: int, is_late: bool) -> None:
-        self.samples_in_window = self.samples_in_window + 1 if window == self.window else 1
+    def admit_samples(self, window: int, readings: int, is_late: bool) -> None:
+        self.samples_in_window = self.samples_in_window + readings if window == self.window else readings
         self.window = window
         if is_late:
             raise DroppedError("too late to judge")

@@ -11,7 +11,7 @@ from detectors.cluster import Allocation, Share, find_gpu
 from detectors.events import GpusReleased, RunEnded, RunMeasured
 from detectors.registry import BY_KIND
 from schemas.clock import DAY_MS, MINUTE_MS
-from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, Samples
+from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, SampleBlock
 from schemas.incidents import Resolution, Severity
 from schemas.text import clean_name
 from stream_jobs.pipeline.accounting.goodput.tracker import GoodputTracker
@@ -108,9 +108,9 @@ class Allocator:
                 self._status_tracker.touch(node.name)
         return [node.gpus[name] for name in names]
 
-    def layout(self, node: Node, event: Samples) -> Layout:
+    def layout(self, node: Node, event: SampleBlock) -> Layout:
         known = self._fleet.layouts.get(node.name)
-        if known is not None and known.ids == event.gpus and known.shape.metrics == event.metrics:
+        if known is not None and known.ids == event.gpus and known.metrics == event.metrics:
             return known
         return self._fleet.lay_out(node, event.gpus, event.metrics, self._gpus(node, event.gpus))
 

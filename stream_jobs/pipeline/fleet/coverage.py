@@ -24,7 +24,7 @@ def count_gpus(fleet: Fleet, cluster_cache: ClusterCache, now_ms: int) -> Covera
         if not node.left_cluster:
             expected += len(node.gpus)
             if node.last_samples.arrived_ms and now_ms - node.last_samples.arrived_ms <= max(
-                _MISSED_SAMPLES * node.last_samples.interval_ms, _AT_LEAST_MS
+                _MISSED_SAMPLES * node.last_samples.apart_ms, _AT_LEAST_MS
             ):
                 reporting += node.last_samples.gpu_count
     unwatched = (

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from schemas.clock import MINUTE_MS
-from schemas.events import Process, Samples, Slice
+from schemas.events import Process, SampleBlock, Slice
 from stream_jobs.pipeline.fleet.ports import Ports
 
 # A sample covers the time since the last one, unless the gap is longer than both of these.
@@ -24,20 +24,26 @@ class LastSamples(Struct):
     slices: tuple[Slice, ...] = ()
     ports: Ports = field(default_factory=Ports)
     metrics: tuple[str, ...] = ()
+    batch_ms: int = 0
 
-    def update(self, event: Samples, now_ms: int, time_ms: int) -> bool:
+    @property
+    def apart_ms(self) -> int:
+        """How far apart the node's samples arrive."""
+        return max(self.interval_ms, self.batch_ms)
+
+    def update(self, event: SampleBlock, now_ms: int, time_ms: int) -> bool:
         """Returns whether the node's status has changed."""
         changed = self.interval_ms != event.interval_ms or bool(self.slices) != bool(event.slices)
         self.arrived_ms, self.gpu_count, self.interval_ms = now_ms, len(event.gpus), event.interval_ms
-        self.processes, self.slices = event.processes, event.slices
+        self.processes, self.slices, self.batch_ms = event.processes, event.slices, event.batch_ms
         # Samples that an old spool sends late would take the counters backwards.
         if event.ports and time_ms >= (self.taken_ms or 0):
             changed |= self.ports.update(event.ports, time_ms)
         return changed
 
-    def advance(self, time_ms: int) -> int:
-        """Returns the milliseconds that samples of this time cover. Out-of-order samples cover none."""
-        if self.taken_ms is not None and time_ms <= self.taken_ms:
+    def advance(self, first_ms: int, last_ms: int) -> int:
+        """Returns the milliseconds that the first of some readings covers. One out of order covers none."""
+        if self.taken_ms is not None and first_ms <= self.taken_ms:
             return 0
-        gap_ms, self.taken_ms = 0 if self.taken_ms is None else time_ms - self.taken_ms, time_ms
+        gap_ms, self.taken_ms = 0 if self.taken_ms is None else first_ms - self.taken_ms, last_ms
         return gap_ms if is_unbroken(gap_ms, self.interval_ms) else self.interval_ms

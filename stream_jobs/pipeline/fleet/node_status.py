@@ -183,7 +183,7 @@ def _is_expected(own: Incident, node: Node, closing: Closing | None) -> bool:
     if own.kind == "node_silent":
         # A node that was closed because it had fallen silent was not switched off on purpose.
         last = node.last_samples
-        return closing.at_ms <= (last.arrived_ms or 0) + 2 * last.interval_ms
+        return closing.at_ms <= (last.arrived_ms or 0) + 2 * last.apart_ms
     # An upgrade takes away the driver and its services, but breaks no hardware.
     return own.kind == "gpus_unadvertised" or (own.blame != "hardware" and own.kind in _OF_THE_DRIVER)
 

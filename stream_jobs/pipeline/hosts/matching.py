@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 
 from schemas.clock import MINUTE_MS
-from schemas.events import Record, Samples, is_relay
+from schemas.events import Record, Sampled, is_relay
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms
 from stream_jobs.pipeline.fleet.cluster_cache import ClusterCache
 from stream_jobs.pipeline.fleet.state import Node
@@ -63,7 +63,7 @@ def should_lead(sender: Sender, leader: Sender | None, node: Node | None, record
         # A relay that starts reads again what the one before it has sent.
         return silent_ms > AGE_ERROR_MS if is_relay(sender.run) else more_gpus >= 0
     # A relay that gets no answer from a dead node would hide that the node itself has stopped.
-    has_news = not is_relay(sender.run) or (type(event) is Samples and bool(event.gpus))
+    has_news = not is_relay(sender.run) or (isinstance(event, Sampled) and bool(event.gpus))
     return more_gpus > 0 or (has_news and silent_ms > silent_after_ms(node))
 
 

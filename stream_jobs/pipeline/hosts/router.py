@@ -14,7 +14,7 @@ from schemas.events import (
     LoggedFault,
     LogLine,
     Record,
-    Samples,
+    Sampled,
     Status,
     Xid,
     is_relay,
@@ -86,7 +86,7 @@ class HostRouter:
         if route := self._routes.get(run):
             (leader, node), event = route, record.message.event
             if leader.reported == reported and (
-                type(event) is Samples or (node == reported and leader.has_reported(event))
+                isinstance(event, Sampled) or (node == reported and leader.has_reported(event))
             ):
                 self._deliver(record, node)
                 return
@@ -116,7 +116,7 @@ class HostRouter:
 
     def _add_sender(self, run: str, record: Record, reported: str, now_ms: int) -> None:
         message, table = record.message, self._table
-        is_identifying = isinstance(message.event, Boot | Inventory | Samples)
+        is_identifying = isinstance(message.event, Boot | Inventory | Sampled)
         is_ambiguous = table.count_reporting(reported) > (reported in table.by_name)
         if not (is_identifying or is_ambiguous) or len(table.by_name) + len(self._undecided) >= MAX_NODES:
             self._deliver(record, reported)
@@ -293,7 +293,7 @@ class HostRouter:
         has_log = all(
             each.kind != "kernel_log_unreadable" for each in self._cluster_cache.problems(host.name)
         )
-        return has_log and event_time_ms(record) <= (last.taken_ms or 0) + last.interval_ms + AGE_ERROR_MS
+        return has_log and event_time_ms(record) <= (last.taken_ms or 0) + last.apart_ms + AGE_ERROR_MS
 
 
 def _has_new_xid(sender: Sender) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from schemas.events import Boot, Event, Inventory, Record, Samples
+from schemas.events import Boot, Event, Inventory, Record, Sampled
 from schemas.node_names import marked_name
 from stream_jobs.pipeline.clock.event_time import event_time_ms
 
@@ -44,7 +44,7 @@ class Sender(Struct):
                 self.booted_ms = None if message.mono_ms is None else time_ms - message.mono_ms
             case Inventory():
                 self._list(tuple(gpu.uuid for gpu in event.gpus if gpu.uuid), bool(event.gpus))
-            case Samples() if not self.has_listed_gpus:
+            case Sampled() if not self.has_listed_gpus:
                 self._list(tuple(gpu for gpu in event.gpus if gpu.startswith(_UUID_PREFIX)), bool(event.gpus))
 
     def has_reported(self, event: Event) -> bool:

@@ -110,9 +110,7 @@ class Unrepaired:
     def _is_reporting(self, node: Node, at_ms: int) -> bool:
         last = node.last_samples
         is_paused = any(each.kind in PAUSED_PROBLEMS for each in self._model.cache.problems(node.name))
-        is_heard = (
-            last.arrived_ms is not None and at_ms - last.arrived_ms <= _MISSED_SAMPLES * last.interval_ms
-        )
+        is_heard = last.arrived_ms is not None and at_ms - last.arrived_ms <= _MISSED_SAMPLES * last.apart_ms
         return is_heard and not is_paused
 
 

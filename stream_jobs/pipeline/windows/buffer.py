@@ -48,13 +48,18 @@ class WindowBuffer:
         self._windows: dict[int, dict[tuple[str, ...], _Batch]] = defaultdict(lambda: defaultdict(_Batch))
 
     def add(
-        self, metrics: tuple[str, ...], time_ms: int, covered_ms: int, slots: bytes, values: bytes
+        self, metrics: tuple[str, ...], from_ms: int, times_ms: list[int], slots: bytes, values: bytes
     ) -> None:
-        """One message, with `slots` as int64 and each one's metrics in turn as float64."""
-        if slots:
-            batch = self._windows[time_ms // self._window_ms][metrics]
-            batch.stamps += _stamp(time_ms, covered_ms) * (len(slots) // 8)
-            batch.slots += slots
+        """A node's readings in one window, each covering the time since the one before, or `from_ms`.
+
+        `slots` are int64, and `values` are as in a `SampleBlock`.
+        """
+        if gpus := len(slots) // 8:
+            batch = self._windows[times_ms[0] // self._window_ms][metrics]
+            for time_ms in times_ms:
+                batch.stamps += _stamp(time_ms, time_ms - from_ms) * gpus
+                from_ms = time_ms
+            batch.slots += slots * len(times_ms)
             batch.values += values
 
     def drop(self, slots: list[int]) -> None:
