@@ -16,8 +16,8 @@ from sqlalchemy import func, select
 from benchmarks.scorecard.plan import HELD_OUT_FROM, SHAPES
 from benchmarks.scorecard.report import table
 from benchmarks.speed.fleet import simulate
-from schemas.events import encode_message
 from schemas.goodput import CAUSES, Measure, divide
+from schemas.wire import encode_message
 from sinks.database import store, tables
 from sinks.database.connection import Database
 from stream_jobs.pipeline.accounting.goodput.tracker import GoodputTracker

@@ -25,7 +25,7 @@ from collectors.kernel.fabric_manager import FabricManagerWatch
 from collectors.kernel.xid_gauge import GaugeXids
 from collectors.kernel.xids import POLL_S, KernelXids
 from collectors.limits import Limits
-from collectors.publishing.batching import may_wait
+from collectors.publishing.batching import Batching
 from collectors.publishing.sender import Destination
 from collectors.publishing.spool import Spool, monotonic_ms
 from collectors.settings import CollectSettings
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_RESEND_S = 60
 # On some adapters every read of a counter writes a line to the kernel log.
 _PORTS_EVERY_S = 60
 _MAX_PROCESSES = 1024
@@ -112,13 +111,13 @@ class Agent:
         self._operator: OperatorWatch | None = None
         self._expected_gpus = ExpectedGpus(self._node, spool)
         self._restarts = ContainerRestarts(HostDriver(settings), spool, self._boot_id) if in_pod() else None
-        self._last_sent: dict[type, tuple[NodeEvent, float]] = {}
+        self._batching = Batching(round(settings.interval_s * 1000), settings.batch_s)
+        self._mishaps = 0
         self._wake = asyncio.Event()
         # The loop's own pool adds a thread now and then, and each keeps memory of its own.
         self._thread = ThreadPoolExecutor(1)
         self._released_until_s = self._ports_due_s = 0.0
         self._shed = 0, 0.0
-        self._may_wait = False
         self._unmeasured_polls: dict[str, int] = {}
         self._problems: tuple[Problem, ...] = ()
 
@@ -149,7 +148,7 @@ class Agent:
                     loop.cancel()
             # So that the silence that follows isn't taken for a dead node.
             stopped = Problem("stopped", "the collector was stopped")
-            self._send_snapshot(Status(self._node, (stopped, *self._problems)[:_MAX_PROBLEMS]))
+            self._spool.add(Status(self._node, (stopped, *self._problems)[:_MAX_PROBLEMS]))
         finally:
             self._kernel.close()
             self._fabric.close()
@@ -204,21 +203,26 @@ class Agent:
         known = self._expected_gpus.devices
         bindings = await asyncio.wrap_future(self._thread.submit(self._binder.bind, known))
         ports = await self._ports()
-        log_ms, interval_ms = self._destination.log_time_ms(at_ms), round(self._settings.interval_s * 1000)
-        self._may_wait = log_ms is not None and may_wait(log_ms, interval_ms, self._settings.batch_s)
+        state: list[NodeEvent] = [Boot(self._node, self._boot_id)]
+        if known:
+            state.append(Inventory(self._node, tuple(device.info for device in known), self._settings.pool))
+            if bindings is not None:
+                state.append(Bindings(self._node, bindings))
         with self._spool.together():
-            self._send_snapshot(Boot(self._node, self._boot_id), at_ms)
-            if known:
-                self._send_snapshot(
-                    Inventory(self._node, tuple(device.info for device in known), self._settings.pool), at_ms
-                )
-                if bindings is not None:
-                    self._send_snapshot(Bindings(self._node, bindings), at_ms)
-            self._spool.add(self._samples(reading.devices, ports), at_ms, self._may_wait)
+            self._send_tick(state, self._samples(reading.devices, ports), at_ms)
             self._kernel.flush()
         await self._fabric.poll_logs()
         self._fabric.check_process(bool(reading.devices), time.monotonic())
         return reading
+
+    def _send_tick(self, state: list[NodeEvent], samples: Samples, at_ms: int) -> None:
+        spool = self._spool
+        if self._mishaps != (mishaps := spool.failed_sends + spool.shed):
+            self._mishaps = mishaps
+            self._batching.repeat_soon()
+        tick = self._batching.tick(state, samples, at_ms / 1000, self._destination.log_time_ms(at_ms))
+        for event in tick.events:
+            spool.add(event, at_ms, tick.wait_ms)
 
     async def _read_gpus(self) -> NodeReading:
         reason = self._operator and self._operator.maintenance
@@ -278,8 +282,9 @@ class Agent:
         for key in sorted(before.keys() - after.keys()):
             logger.info("%s is over: %s", key[0], before[key].detail)
         # A count that grows is not worth a message each tick, least of all in a spool that is full.
-        if after.keys() != before.keys() or self._is_due(Status):
-            self._send_snapshot(Status(self._node, problems, limits))
+        status, has_changed = Status(self._node, problems, limits), after.keys() != before.keys()
+        if self._batching.sends_status(status, has_changed, time.monotonic()):
+            self._spool.add(status, wait_ms=0 if has_changed else self._batching.repeat_wait_ms)
         self._problems = problems
         self.last_poll = Poll(
             time.monotonic(), len(self._expected_gpus.devices), len(reading.devices), problems
@@ -295,13 +300,3 @@ class Agent:
             for info in blind
             if self._unmeasured_polls[info.id] >= _UNMEASURED_POLLS
         ]
-
-    def _is_due(self, snapshot: type) -> bool:
-        return snapshot not in self._last_sent or time.monotonic() >= self._last_sent[snapshot][1]
-
-    def _send_snapshot(self, snapshot: NodeEvent, at_ms: int | None = None) -> None:
-        """Sends a state snapshot when it changes, and again on a timer in case a message was lost."""
-        changed = type(snapshot) not in self._last_sent or self._last_sent[type(snapshot)][0] != snapshot
-        if changed or self._is_due(type(snapshot)):
-            self._last_sent[type(snapshot)] = snapshot, time.monotonic() + _RESEND_S
-            self._spool.add(snapshot, at_ms, self._may_wait and not changed)

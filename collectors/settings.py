@@ -22,9 +22,9 @@ class CollectSettings(Struct, frozen=True):
     """The node's name, which in Kubernetes must be the Node's. With none, the host name."""
     interval_s: Seconds = 10.0
     """The time between samples."""
-    batch_s: Literal[0, 10, 15, 20, 30, 60] = 0
-    """Set it to `detection.window_s` to send each window's samples in one request, which [spares the
-    broker](performance.md#fewer-requests)."""
+    batch_s: Literal[0, 10, 15, 20, 30, 60] = 30
+    """Samples go to Kafka [packed](collectors.md#what-goes-to-kafka), once in this time. With 0, each goes at
+    once as JSON. Faults never wait."""
     dcgm_url: str = ""
     """A dcgm-exporter, or AMD's device-metrics-exporter, to read instead of NVML."""
     kernel_log: str = "/dev/kmsg"

@@ -10,11 +10,10 @@ from math import nan
 from operator import gt
 from typing import Annotated, Literal, NamedTuple
 
-import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS
+from schemas.clock import DAY_MS, HOUR_MS
 from schemas.cluster import ClusterState, Limit, Problem, WorkloadClass
 from schemas.servers import Counted
 from schemas.text import MAX_NAME_CHARS, qualified
@@ -49,6 +48,8 @@ GpuIds = Annotated[tuple[str, ...], Meta(max_length=MAX_GPUS_PER_NODE)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 IntervalMs = Annotated[int, Meta(ge=1, le=HOUR_MS)]
 AgeMs = Annotated[int, Meta(ge=0, le=3650 * DAY_MS)]
+ReadingAges = Annotated[tuple[AgeMs, ...], Meta(max_length=MAX_READINGS_PER_BLOCK)]
+MetricNames = Annotated[tuple[str, ...], Meta(max_length=MAX_METRICS)]
 BatchMs = Literal[0, 10_000, 15_000, 20_000, 30_000, 60_000]
 Label = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Amount = Annotated[float, Meta(ge=0, le=2**62)]
@@ -184,7 +185,7 @@ class Sampled(_NodeEvent, frozen=True):
 
     interval_ms: IntervalMs
     gpus: GpuIds
-    metrics: Annotated[tuple[str, ...], Meta(max_length=MAX_METRICS)]
+    metrics: MetricNames
 
 
 class Samples(Sampled, frozen=True, tag="samples"):
@@ -228,7 +229,7 @@ class SampleBlock(Sampled, frozen=True, tag="sample_block"):
     # Little-endian float64, by reading, GPU and metric. NaN is missing.
     values: bytes
     # How long before the last reading each was taken, oldest first.
-    ages_ms: Annotated[tuple[AgeMs, ...], Meta(max_length=MAX_READINGS_PER_BLOCK)] = (0,)
+    ages_ms: ReadingAges = (0,)
     processes: tuple[Process, ...] = ()
     slices: tuple[Slice, ...] = ()
     host: dict[str, float] = {}
@@ -413,41 +414,6 @@ class Timed(NamedTuple):
     time_ms: int
     event: Event
     age_ms: int = 0
-
-
-class UndecodableError(Exception):
-    """A record that can't be decoded. The consumer counts it, sets it aside and goes on."""
-
-
-class _Versioned(Struct):
-    v: int
-
-
-encode_message = msgspec.json.Encoder().encode
-_decode_message = msgspec.json.Decoder(Message).decode
-
-
-def decode_record(time_ms: int, value: bytes | None) -> Record:
-    if not value:
-        raise UndecodableError("the record is empty")
-    if len(value) > MAX_MESSAGE_BYTES:
-        raise UndecodableError(f"{len(value):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
-    if not 0 <= time_ms <= MAX_TIME_MS:
-        raise UndecodableError(f"the record's timestamp, {time_ms}, is not a time")
-    try:
-        return Record(time_ms, _decode_message(value))
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise UndecodableError(_version_mismatch(value) or str(error)) from error
-
-
-def _version_mismatch(value: bytes) -> str | None:
-    try:
-        version = msgspec.json.decode(value, type=_Versioned).v
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        return None
-    if version == SCHEMA_VERSION:
-        return None
-    return f"schema version {version}, and this worker reads version {SCHEMA_VERSION}"
 
 
 def as_recording(events: Iterable[Timed], collector_run: str) -> Iterator[Record]:

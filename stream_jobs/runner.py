@@ -7,12 +7,13 @@ from itertools import chain
 from typing import Literal
 
 from schemas.clock import MINUTE_MS
-from schemas.events import Record, RecordingEnded, SourceStatus, UndecodableError, decode_record
+from schemas.events import Record, RecordingEnded, SourceStatus
 from schemas.goodput import RunTime
 from schemas.incidents import Change, Incident
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState
 from schemas.store import Baseline, Blindness, Checkpoint, Claim, Commit, DeadLetter, Store
 from schemas.text import duration
+from schemas.wire import UndecodableError, decode_record
 from stream_jobs.pipeline.clock.clocked_pipeline import ClockedPipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.windows.unevaluated import UNKNOWN_NODE

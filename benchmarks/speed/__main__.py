@@ -19,8 +19,8 @@ def _options() -> argparse.Namespace:
     add("--clusters", type=int, default=5, help="live: how many copies of one cluster make the fleet")
     add("--prometheus-gpus", type=int, default=8_000, help="live: how many GPUs Prometheus scrapes, or 0")
     add("--backlog-minutes", type=int, default=20, help="live: the history that is read first")
-    add("--minutes", type=int, default=15, help="live: each phase; under 15, snapshots come too often")
-    add("--batch-s", type=int, nargs="+", default=[0, 30], help="live: a phase for each collect.batch_s")
+    add("--minutes", type=int, default=15, help="live: how long it is measured")
+    add("--batch-s", type=int, default=30, choices=[0, 10, 15, 20, 30, 60], help="live: collect.batch_s")
     add("--reassigned-gpus", type=int, default=40_000, help="reassign: the cluster")
     add("--churn-gpus", type=int, default=128, help="churn: the cluster")
     add("--days", type=int, default=7, help="churn, analyze and history: the long run")
@@ -33,7 +33,9 @@ def _options() -> argparse.Namespace:
     sizes = {name: value for name, value in vars(options).items() if isinstance(value, int)}
     for name, value in sizes.items():
         if value < (
-            least := {"prometheus_gpus": 0, "gpus": 100 * options.clusters, "rows": 100}.get(name, 1)
+            least := {"prometheus_gpus": 0, "batch_s": 0, "gpus": 100 * options.clusters, "rows": 100}.get(
+                name, 1
+            )
         ):
             parser.error(f"--{name.replace('_', '-')} must be at least {least}")
     return options

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aiokafka import AIOKafkaConsumer
 
-from schemas.events import decode_record
+from schemas.wire import decode_record
 from stream_jobs.worker import FETCH_OPTIONS
 
 

@@ -15,9 +15,9 @@ from sqlalchemy import func, select
 from benchmarks.speed.fleet import simulate
 from benchmarks.speed.meters import show, show_targets
 from schemas.clock import DAY_MS, HOUR_MS
-from schemas.events import encode_message
 from schemas.metric_history import STEP_MS, GpuGroup, MetricStep, gpu_key
 from schemas.store import Commit
+from schemas.wire import encode_message
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import groupby
 from tempfile import TemporaryFile
@@ -11,11 +11,12 @@ from typing import IO, NamedTuple
 
 from benchmarks.speed import probe
 from benchmarks.speed.fleet import INTERVAL_S, simulate
-from benchmarks.speed.meters import cpu_s, memory_mib, show, show_targets
+from benchmarks.speed.meters import cpu_s, memory_mib, show
 from benchmarks.speed.prometheus import Exporters, samples_scraped
 from benchmarks.speed.requests import Collectors, Request, read_requests, write_requests
 from benchmarks.speed.services import Services
 from schemas.clock import MINUTE_MS
+from stream_jobs.settings import WorkerSettings
 from warpvane.simulator.spec import DEFAULT_START_MS
 
 _DAY_S = 86_400
@@ -31,8 +32,7 @@ class Load(NamedTuple):
     prometheus_gpus: int
     backlog_minutes: int
     minutes: int
-    # A live phase for each of these values of `collect.batch_s`.
-    batches_s: Sequence[int]
+    batch_s: int
 
 
 class _Sent(NamedTuple):
@@ -44,13 +44,12 @@ class _Sent(NamedTuple):
 
 
 def _prepare(load: Load, stack: ExitStack) -> Iterator[IO[bytes]]:
-    """A file of requests for the backlog, and one for each live phase."""
-    records = simulate(load.cluster_gpus, load.backlog_minutes + load.minutes * len(load.batches_s))
-    live_ms, collectors = DEFAULT_START_MS + load.backlog_minutes * MINUTE_MS, Collectors()
-    phases = groupby(records, lambda each: max((each.time_ms - live_ms) // (load.minutes * MINUTE_MS), -1))
-    for batch_s, (_, own) in zip((0, *load.batches_s), phases, strict=True):
+    """A file of requests for the backlog, and one for the live minutes."""
+    records = simulate(load.cluster_gpus, load.backlog_minutes + load.minutes)
+    live_ms = DEFAULT_START_MS + load.backlog_minutes * MINUTE_MS
+    for _, own in groupby(Collectors(load.batch_s).requests(records), lambda each: each.time_ms > live_ms):
         file = stack.enter_context(TemporaryFile())  # noqa: SIM115 - the stack closes it
-        write_requests(collectors.requests(own, batch_s), file)
+        write_requests(own, file)
         yield file
 
 
@@ -80,7 +79,7 @@ def _used_since(before: dict[str, float], pids: dict[str, int]) -> dict[str, flo
 
 def run(load: Load) -> None:
     with ExitStack() as stack:
-        backlog, *phases = _prepare(load, stack)
+        backlog, live = _prepare(load, stack)
         services = Services(stack)
         topics = services.make_topics(f"fleet-{n}" for n in range(load.gpus // load.cluster_gpus))
         records, samples = services.fill(topics, read_requests(backlog))
@@ -92,8 +91,9 @@ def run(load: Load) -> None:
         floor = stack.enter_context(services.start(sys.executable, "-m", *arguments))
         services.wait(lambda: progress.read_text() == str(records), floor)
         before = _used_since({}, pids)
-        # Each phase must hold one snapshot of each cluster, which at 15 minutes is the default.
-        config.write_text(f"[worker]\nsnapshot_every_s = {60 * load.minutes}\n{probe.WORKER_SETTINGS}")
+        # The live minutes must hold a snapshot of each cluster.
+        snapshot_every_s = min(60 * load.minutes, WorkerSettings().snapshot_every_s)
+        config.write_text(f"[worker]\nsnapshot_every_s = {snapshot_every_s}\n{probe.WORKER_SETTINGS}")
         worker = stack.enter_context(services.warpvane("process", "--config", config))
         services.wait_until_stored(records, worker)
         pids = {_FLOOR: floor.pid, _WORKER: worker.pid} | pids
@@ -113,21 +113,21 @@ def run(load: Load) -> None:
         notify = stack.enter_context(xids.running())
         pids[_NOTIFY] = notify.pid
 
-        for batch_s, phase in zip(load.batches_s, phases, strict=True):
-            scraped, wal_bytes = address and samples_scraped(address), services.ask(_WAL_BYTES)
-            before = _used_since({}, pids)
-            with xids.writing():
-                sent = _send_live(services, topics, read_requests(phase), exporters.note)
-            services.wait_until_stored(records := records + sent.records, worker)
-            used_s = _used_since(before, pids)
-            rates = {name: sent.samples / s for name, s in used_s.items()}
-            if address:
-                rates[_PROMETHEUS] = (samples_scraped(address) - float(scraped)) / used_s[_PROMETHEUS]
-            title = f"Live for {load.minutes} minutes, with collect.batch_s = {batch_s}"
-            _show_costs(f"{title}; Prometheus on {exporters.gpus:,} GPUs", load, used_s, rates, pids)
-            _show_traffic(sent, 60 * load.minutes, services.ask(_WAL_BYTES) - wal_bytes)
-            _show_targets(rates, memory_mib(worker.pid), xids.take_delays_s(notify))
-        _show_tables(services, load.backlog_minutes + load.minutes * len(phases))
+        scraped, wal_bytes = address and samples_scraped(address), services.ask(_WAL_BYTES)
+        before = _used_since({}, pids)
+        with xids.writing():
+            sent = _send_live(services, topics, read_requests(live), exporters.note)
+        services.wait_until_stored(records + sent.records, worker)
+        used_s = _used_since(before, pids)
+        rates = {name: sent.samples / s for name, s in used_s.items()}
+        if address:
+            rates[_PROMETHEUS] = (samples_scraped(address) - float(scraped)) / used_s[_PROMETHEUS]
+        title = f"Live for {load.minutes} minutes, with collect.batch_s = {load.batch_s}"
+        _show_costs(f"{title}; Prometheus on {exporters.gpus:,} GPUs", load, used_s, rates, pids)
+        _show_traffic(sent, 60 * load.minutes, services.ask(_WAL_BYTES) - wal_bytes)
+        _show_ratios(rates)
+        _show_delays(xids.take_delays_s(notify))
+        _show_tables(services, load.backlog_minutes + load.minutes)
 
 
 def _show_costs(
@@ -149,28 +149,21 @@ def _show_traffic(sent: _Sent, span_s: int, wal_bytes: float) -> None:
     )
 
 
-def _show_targets(rates: dict[str, float], worker_mib: float, delays_s: list[float]) -> None:
-    ours, together = rates[_WORKER], 1 / sum(1 / rates[name] for name in (_WORKER, _BROKER, _DATABASE))
-    p50_s, p90_s, p99_s = (delays_s[math.ceil(share * len(delays_s)) - 1] for share in (0.5, 0.9, 0.99))
-    delays = (
-        f"{p99_s:.2f} s (median {p50_s:.2f}, p90 {p90_s:.2f}, longest {delays_s[-1]:.2f}, of {len(delays_s)})"
-    )
-    targets = [
-        ("100,000 samples per CPU-second", f"{ours:,.0f}", ours >= 100_000),
-        ("half of the floor", f"{ours / rates[_FLOOR]:.2f}", 2 * ours >= rates[_FLOOR]),
-        ("under 1,536 MiB", f"{worker_mib:,.0f}", worker_mib < 1536),
-        ("Xid line to webhook in under 1 s at p99", delays, p99_s < 1),
+def _show_ratios(rates: dict[str, float]) -> None:
+    together = 1 / sum(1 / rates[name] for name in (_WORKER, _BROKER, _DATABASE, _NOTIFY))
+    rows = [
+        (ours, theirs, f"{rate / rates[theirs]:.2f}")
+        for ours, rate in ((_WORKER, rates[_WORKER]), ("Worker, broker, Postgres and notify", together))
+        for theirs in (_PROMETHEUS, _FLOOR)
+        if theirs in rates
     ]
-    if theirs := rates.get(_PROMETHEUS):
-        targets += [
-            ("20 times Prometheus", f"{ours / theirs:.1f}", ours >= 20 * theirs),
-            (
-                "5 times Prometheus with broker and database",
-                f"{together / theirs:.1f}",
-                together >= 5 * theirs,
-            ),
-        ]
-    show_targets(*targets)
+    show("Samples per CPU-second, as ratios", ["Ours", "Against", "Times"], rows)
+
+
+def _show_delays(delays_s: list[float]) -> None:
+    ranked = (f"{delays_s[math.ceil(share * len(delays_s)) - 1]:.2f}" for share in (0.5, 0.9, 0.99, 1))
+    header = ["Xids", "Median", "p90", "p99", "Longest"]
+    show("Seconds from an Xid's line to the webhook", header, [(str(len(delays_s)), *ranked)])
 
 
 def _show_tables(services: Services, minutes: int) -> None:

@@ -19,7 +19,7 @@ def run(gpus: int) -> None:
     snapshot_ms = DEFAULT_START_MS + 1000 * _BEFORE_SNAPSHOT_S
     # What arrives until the group notices the death.
     missed_s = WorkerSettings().session_timeout_s + INTERVAL_S
-    requests = Collectors().requests(simulate(gpus, (_BEFORE_SNAPSHOT_S + replayed_s + missed_s) / 60), 0)
+    requests = Collectors().requests(simulate(gpus, (_BEFORE_SNAPSHOT_S + replayed_s + missed_s) / 60))
     steps = groupby(requests, lambda each: (each.time_ms - snapshot_ms) // (1000 * replayed_s))
     with ExitStack() as stack:
         services = Services(stack)

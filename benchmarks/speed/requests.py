@@ -2,18 +2,33 @@
 
 import socket
 import struct
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import IO, NamedTuple
 
 from aiokafka.record.default_records import DefaultRecordBatch
 from msgspec.structs import replace
 
 from benchmarks.speed.fleet import INTERVAL_S
-from collectors.publishing.batching import may_wait
+from collectors.publishing.batching import Batching
 from collectors.publishing.kafka import record_batch
-from schemas.events import Event, Record, Samples, Xid, decode_record, encode_message
+from collectors.publishing.packing import pack_samples
+from collectors.settings import CollectSettings
+from schemas.events import (
+    Bindings,
+    Boot,
+    Event,
+    Inventory,
+    NodeEvent,
+    Record,
+    SampleBlock,
+    Sampled,
+    Samples,
+    Status,
+    as_version_1,
+)
+from schemas.text import digest
+from schemas.wire import decode_record, encode_message
 
 _HEADER = struct.Struct("qiiii")
 # A fleet has one for each node. This many keep a node's requests in order, and seldom wait for another's.
@@ -28,45 +43,97 @@ class Request(NamedTuple):
     samples: int
     batch: bytes
 
+    def values(self) -> list[bytes]:
+        return [each.value for each in DefaultRecordBatch(self.batch)]
+
     def decoded(self) -> Iterator[Record]:
-        return (decode_record(self.time_ms, each.value) for each in DefaultRecordBatch(self.batch))
+        return chain.from_iterable(as_version_1(decode_record(self.time_ms, each)) for each in self.values())
+
+
+class _Collector:
+    """What a node's agent would send, given what the simulator says of the node at each tick."""
+
+    def __init__(self, run: str, number: int, batching: Batching) -> None:
+        self.number = number
+        # A real run's name is this long.
+        self._run = digest(run)[:16]
+        self._batching = batching
+        self._state: dict[type, NodeEvent] = {}
+        self._status: Status | None = None
+        self._held: list[Record] = []
+        self._seq = 0
+
+    def send(self, tick: list[Record]) -> list[Record]:
+        """Nothing, if the tick's events wait."""
+        (time_ms, first), status, events, waits = tick[0], self._status, list[Event](), True
+        for event in (each.message.event for each in tick):
+            if isinstance(event, Boot | Inventory | Bindings):
+                self._state[type(event)] = event
+            elif isinstance(event, Status):
+                self._status = event
+            elif isinstance(event, Samples):
+                own = self._batching.tick(self._state.values(), event, time_ms / 1000, time_ms)
+                events, waits = [*events, *own.events], waits and own.wait_ms > 0
+            else:
+                events, waits = [*events, event], False
+        if self._status and self._batching.sends_status(self._status, self._status != status, time_ms / 1000):
+            events, waits = [*events, self._status], waits and self._status == status
+        for event in events:
+            self._seq += 1
+            self._held.append(
+                Record(time_ms, replace(first, collector_run=self._run, seq=self._seq, event=event))
+            )
+        return [] if waits else self.flush(time_ms)
+
+    def flush(self, time_ms: int) -> list[Record]:
+        held, self._held = self._held, []
+        return [Record(time_ms, replace(message, age_ms=time_ms - at_ms)) for at_ms, message in held]
 
 
 class Collectors:
-    """Each sends a tick's events together, or keeps them for the next tick as `collect.batch_s` allows."""
+    """A fleet's collectors, which batch, repeat and pack with the agent's own code."""
 
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-        self._snapshots: dict[tuple[int, type], Event] = {}
-        self._held: dict[int, list[Record]] = defaultdict(list)
+    def __init__(self, batch_s: int = CollectSettings().batch_s, interval_s: int = INTERVAL_S) -> None:
+        self._interval_ms = 1000 * interval_s
+        self._batch_s, self._batch_end_ms = batch_s, 0
+        self._by_run: dict[str, _Collector] = {}
 
-    def sends(self, records: Iterable[Record], batch_s: int) -> Iterator[tuple[int, list[Record]]]:
-        """Each request's sender and records."""
+    def sends(self, records: Iterable[Record]) -> Iterator[tuple[int, int, list[bytes]]]:
+        """Each request's time, sender and values."""
         for (time_ms, run), tick in groupby(records, lambda each: (each.time_ms, each.message.collector_run)):
-            sender, own = self._numbers.setdefault(run, len(self._numbers)), list(tick)
-            news = [self._is_news(sender, each.message.event) for each in own]
-            self._held[sender] += own
-            if any(news) or not may_wait(time_ms, INTERVAL_S * 1000, batch_s):
-                held = self._held.pop(sender)
-                yield (
-                    sender,
-                    [Record(time_ms, replace(message, age_ms=time_ms - at_ms)) for at_ms, message in held],
+            if self._batch_s and time_ms >= self._batch_end_ms:
+                # Those whose last tick never came.
+                for each in self._by_run.values():
+                    yield from self._request(each, each.flush(self._batch_end_ms))
+                self._batch_end_ms = (time_ms // (1000 * self._batch_s) + 1) * 1000 * self._batch_s
+            if run not in self._by_run:
+                self._by_run[run] = _Collector(
+                    run, len(self._by_run), Batching(self._interval_ms, self._batch_s)
                 )
+            yield from self._request(self._by_run[run], self._by_run[run].send(list(tick)))
 
-    def requests(self, records: Iterable[Record], batch_s: int) -> Iterator[Request]:
-        for sender, own in self.sends(records, batch_s):
-            batch = record_batch([encode_message(each.message) for each in own], own[0].time_ms)
-            yield Request(own[0].time_ms, sender, len(own), sum(map(count_samples, own)), batch)
+    def _request(self, sender: _Collector, records: list[Record]) -> Iterator[tuple[int, int, list[bytes]]]:
+        if values := [encode_message(each.message) for each in records]:
+            yield (
+                records[0].time_ms,
+                sender.number,
+                pack_samples(values, self._batch_s) if self._batch_s else values,
+            )
 
-    def _is_news(self, sender: int, event: Event) -> bool:
-        if isinstance(event, Samples):
-            return False
-        before, self._snapshots[sender, type(event)] = self._snapshots.get((sender, type(event))), event
-        return isinstance(event, Xid) or not hasattr(event, "node") or before != event
+    def records(self, records: Iterable[Record]) -> Iterator[Record]:
+        """The log as a worker reads it."""
+        return (decode_record(at_ms, value) for at_ms, _, values in self.sends(records) for value in values)
+
+    def requests(self, records: Iterable[Record]) -> Iterator[Request]:
+        for time_ms, sender, values in self.sends(records):
+            samples = sum(count_samples(decode_record(time_ms, value)) for value in values)
+            yield Request(time_ms, sender, len(values), samples, record_batch(values, time_ms))
 
 
 def count_samples(record: Record) -> int:
-    return len(event.gpus) if isinstance(event := record.message.event, Samples) else 0
+    event = record.message.event
+    readings = len(event.ages_ms) if isinstance(event, SampleBlock) else 1
+    return readings * len(event.gpus) if isinstance(event, Sampled) else 0
 
 
 def write_requests(requests: Iterable[Request], file: IO[bytes]) -> None:

@@ -8,7 +8,7 @@ from benchmarks.speed.fleet import simulate
 from benchmarks.speed.meters import show
 from detectors.rules.settings import Rule
 from schemas.clock import MINUTE_MS
-from schemas.events import decode_record, encode_message
+from schemas.wire import decode_record, encode_message
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from warpvane.simulator.spec import DEFAULT_START_MS

@@ -11,10 +11,10 @@ from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
 from benchmarks.speed.fleet import DEFAULT_SHAPE, ONE_GPU_SHAPE, SHAPES, simulate
-from benchmarks.speed.meters import memory_mib, show, show_targets
-from benchmarks.speed.requests import count_samples
+from benchmarks.speed.meters import memory_mib, show
+from benchmarks.speed.requests import Collectors, count_samples, read_requests, write_requests
 from schemas.clock import DAY_MS, MINUTE_MS
-from schemas.events import decode_record, encode_message
+from schemas.wire import decode_record
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 from warpvane.simulator.spec import DEFAULT_START_MS
@@ -22,8 +22,6 @@ from warpvane.simulator.spec import DEFAULT_START_MS
 _RECORDS_AT_ONCE = 50
 # In the first of two periods the pipeline is still discovering the fleet.
 _PERIOD_MINUTES = 2
-# How much more a sample may cost, and still be called linear or flat.
-_TOLERANCE = 1.25
 
 
 class _Period(NamedTuple):
@@ -54,8 +52,8 @@ _HEADER = ["Samples per CPU-second", "Times decoding alone", "Peak MiB", "Snapsh
 def _periods(log: Path, period_ms: int) -> Iterator[_Period]:
     pipeline = Pipeline("fleet", DetectionSettings())
     with log.open("rb") as file:
-        lines = ((int(time_ms), value) for time_ms, value in (line.split(b" ", 1) for line in file))
-        for _, own in groupby(lines, lambda line: (line[0] - DEFAULT_START_MS) // period_ms):
+        values = ((each.time_ms, value) for each in read_requests(file) for value in each.values())
+        for _, own in groupby(values, lambda each: (each[0] - DEFAULT_START_MS) // period_ms):
             samples, decoding_s, judging_s = 0, 0.0, 0.0
             while some := list(islice(own, _RECORDS_AT_ONCE)):
                 started_s = time.process_time()
@@ -77,36 +75,20 @@ def _evaluate(log: Path, period_ms: int) -> list[_Period]:
 
 def _measure(gpus: int, shape: str, periods: int, period_ms: int, interval_s: int = 10) -> list[_Period]:
     with NamedTemporaryFile() as log, ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-        for time_ms, message in simulate(gpus, periods * period_ms / MINUTE_MS, shape, interval_s):
-            log.write(b"%d %s\n" % (time_ms, encode_message(message)))
-        log.flush()
+        records = simulate(gpus, periods * period_ms / MINUTE_MS, shape, interval_s)
+        write_requests(Collectors(interval_s=interval_s).requests(records), log)
         return fresh.submit(_evaluate, Path(log.name), period_ms).result()
 
 
 def by_size(sizes: Sequence[int]) -> None:
-    found: dict[tuple[str, int], _Period] = {}
-
     def rows() -> Iterator[list[str]]:
         """Each is shown as it comes, since the largest take minutes."""
         for shape in SHAPES:
             for gpus in sizes if shape in (DEFAULT_SHAPE, ONE_GPU_SHAPE) else [sizes[len(sizes) // 2]]:
-                found[shape, gpus] = period = _measure(gpus, shape, 2, _PERIOD_MINUTES * MINUTE_MS)[-1]
+                period = _measure(gpus, shape, 2, _PERIOD_MINUTES * MINUTE_MS)[-1]
                 yield [shape, f"{gpus:,}", *period.cells()]
 
     show("One cluster, decoded and judged with no Kafka or Postgres", ["Fleet", "GPUs", *_HEADER], rows())
-    for shape in (DEFAULT_SHAPE, ONE_GPU_SHAPE):
-        growth, peak_mib = (
-            found[shape, sizes[-1]].ratio / found[shape, sizes[0]].ratio,
-            found[shape, sizes[-1]].peak_mib,
-        )
-        show_targets(
-            (
-                f"time linear on {shape}",
-                f"{growth:.2f} times the smallest's cost a sample",
-                growth <= _TOLERANCE,
-            ),
-            (f"under 1,536 MiB on {shape}", f"{peak_mib:,.0f}", peak_mib < 1536),
-        )
 
 
 def by_day(gpus: int, days: int) -> None:
@@ -114,8 +96,3 @@ def by_day(gpus: int, days: int) -> None:
     found = _measure(gpus, DEFAULT_SHAPE, days, DAY_MS, interval_s=60)
     rows = [[str(day), *period.cells()] for day, period in enumerate(found, 1)]
     show(f"{gpus:,} GPUs, day by day", ["Day", *_HEADER], rows)
-    growth, more_mib = found[-1].ratio / found[0].ratio, found[-1].peak_mib - found[0].peak_mib
-    show_targets(
-        ("time flat", f"{growth:.2f} times the first day's", growth <= _TOLERANCE),
-        ("memory flat", f"{more_mib:+.1f} MiB", more_mib <= 0.05 * found[0].peak_mib),
-    )

@@ -1,10 +1,73 @@
-"""Lets events wait for the next tick, since a broker's cost is per request and hardly per byte."""
+"""Decides what a node sends at each tick, and what may wait: a broker's cost goes mostly by requests."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from schemas.events import NodeEvent, Samples, Status
+
+# A state snapshot that hasn't changed is sent again, in case it was lost or refused.
+_REPEAT_SOON_S = 60
+# A worker that starts cold reads back further than this.
+_REPEAT_SELDOM_S = 300
 
 
-def may_wait(log_ms: int, interval_ms: int, batch_s: int) -> bool:
-    """Whether the next tick is in the same window, so that waiting for it makes nothing late.
+class _Sent(NamedTuple):
+    snapshot: NodeEvent
+    at_s: float
+    is_repeat: bool
 
-    >>> [may_wait(ms, 10_000, 30) for ms in (4_000, 14_000, 24_000)], may_wait(4_000, 10_000, 0)
-    ([True, True, False], False)
-    """
-    return batch_s > 0 and (log_ms + interval_ms) // (1000 * batch_s) == log_ms // (1000 * batch_s)
+
+class Tick(NamedTuple):
+    events: list[NodeEvent]
+    # How long they may wait for a later tick's.
+    wait_ms: int
+
+
+class Batching:
+    def __init__(self, interval_ms: int, batch_s: int) -> None:
+        self._interval_ms, self._batch_ms = interval_ms, 1000 * batch_s
+        self._sent: dict[type, _Sent] = {}
+        self._is_on = self._ends_batch = False
+
+    def tick(self, state: Iterable[NodeEvent], samples: Samples, now_s: float, log_ms: int | None) -> Tick:
+        """`log_ms` is the time by the clock that cuts the windows. Nothing waits while that is unknown."""
+        self._is_on = log_ms is not None and self._batch_ms > 0
+        left_ms = self._batch_ms - (log_ms or 0) % self._batch_ms if self._is_on else 0
+        self._ends_batch = left_ms <= self._interval_ms
+        news, repeats = [], []
+        for snapshot in state:
+            if (sent := self._sent.get(type(snapshot))) is None or sent.snapshot != snapshot:
+                self._sent[type(snapshot)] = _Sent(snapshot, now_s, False)
+                news.append(snapshot)
+            elif self._repeats(snapshot, now_s):
+                repeats.append(snapshot)
+        # Samples are packed together only if nothing comes between them.
+        events = [*news, samples, *repeats] if self._is_on else [*news, *repeats, samples]
+        return Tick(events, 0 if news or self._ends_batch else left_ms)
+
+    def sends_status(self, status: Status, has_changed: bool, now_s: float) -> bool:
+        if has_changed or Status not in self._sent:
+            self._sent[Status] = _Sent(status, now_s, False)
+            return True
+        return self._repeats(status, now_s)
+
+    @property
+    def repeat_wait_ms(self) -> int:
+        """A repeated status that has missed its tick's request goes with the next."""
+        return 2 * self._batch_ms * self._is_on
+
+    def repeat_soon(self) -> None:
+        """For when what was sent may be gone, as with a topic that has been made anew."""
+        self._sent = {kind: sent._replace(is_repeat=False) for kind, sent in self._sent.items()}
+
+    def _repeats(self, snapshot: NodeEvent, now_s: float) -> bool:
+        sent = self._sent[type(snapshot)]
+        # Detectors time a problem by its repeats.
+        is_settled = (
+            self._is_on and sent.is_repeat and not (isinstance(snapshot, Status) and snapshot.problems)
+        )
+        # Half a tick's grace, or jitter would put a repeat off by a whole batch.
+        age_s = now_s - sent.at_s + self._interval_ms / 2000
+        if is_due := self._ends_batch and age_s >= (_REPEAT_SELDOM_S if is_settled else _REPEAT_SOON_S):
+            self._sent[type(snapshot)] = _Sent(snapshot, now_s, True)
+        return is_due

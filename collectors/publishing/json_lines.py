@@ -11,6 +11,10 @@ from schemas.errors import UserError
 LINE_START = '{"time_ms":'
 
 
+def as_line(time_ms: int, message: bytes) -> bytes:
+    return b'%s%d,"message":%s}\n' % (LINE_START.encode(), time_ms, message)
+
+
 class FileDestination:
     problem = None
 
@@ -46,8 +50,8 @@ class FileDestination:
             raise UnavailableError(f"{self._path}: {error.strerror}") from error
 
     async def send(self, messages: list[bytes]) -> None:
-        start = b'%s%d,"message":' % (LINE_START.encode(), time.time_ns() // 10**6)
-        lines = b"\n" * self._torn + b"".join(b"%s%s}\n" % (start, message) for message in messages)
+        now_ms = time.time_ns() // 10**6
+        lines = b"\n" * self._torn + b"".join(as_line(now_ms, message) for message in messages)
         size = os.fstat(self._file.fileno()).st_size
         was_torn, self._torn = self._torn, True
         try:

@@ -14,6 +14,7 @@ from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 from msgspec.structs import replace
 
+from collectors.publishing.packing import pack_samples
 from collectors.publishing.sender import UnavailableError
 from collectors.publishing.spool import monotonic_ms
 from schemas.clock import DAY_MS
@@ -35,8 +36,10 @@ def topic_config(kafka: KafkaSettings) -> dict[str, str]:
 
 
 class KafkaDestination:
-    def __init__(self, kafka: KafkaSettings, cluster: str) -> None:
+    def __init__(self, kafka: KafkaSettings, cluster: str, batch_s: int = 0) -> None:
+        """With no `batch_s`, samples stay JSON."""
         self.problem: Problem | None = None
+        self._batch_s = batch_s
         self._kafka = replace(kafka, request_timeout_s=min(kafka.request_timeout_s, _DEADLINE_S))
         # The broker's clock less our monotonic one, once it has stamped a request.
         self._clock_offset_ms: int | None = None
@@ -62,7 +65,7 @@ class KafkaDestination:
 
     async def send(self, messages: list[bytes]) -> None:
         async with self._explained():
-            await self._produce(messages)
+            await self._produce(pack_samples(messages, self._batch_s) if self._batch_s else messages)
         self._has_sent = True
 
     async def _produce(self, messages: list[bytes]) -> None:

@@ -77,6 +77,7 @@ async def _send(spool: Spool, destination: Destination, producing: asyncio.Futur
                 logger.warning("%s; events wait in the spool", error)
                 remind_at_s = time.monotonic() + _REMIND_S
             failures, spool.held_up = failures + 1, str(error)
+            spool.failed_sends += 1
             # Spread out, so that a whole fleet doesn't come back in the same instant.
             await asyncio.sleep(min(0.25 * 2.0 ** min(failures, 8), _MAX_BACKOFF_S) * random.uniform(0.5, 1))
             continue

@@ -84,7 +84,7 @@ class _Unsaved:
 class Spool:
     def __init__(self, path: Path | None, max_bytes: int, boot_id: str, run_prefix: str = "") -> None:
         """With no path the spool is in memory, for events that are sent again anyway."""
-        self.shed = 0
+        self.shed = self.failed_sends = 0
         # Why the destination accepts nothing just now.
         self.held_up: str | None = "nothing has been sent yet"
         self.problem: Problem | None = None
@@ -119,8 +119,8 @@ class Spool:
             self._depth -= 1
         self._save()
 
-    def add(self, event: Event, mono_ms: int | None = None, may_wait: bool = False) -> None:
-        """An event that `may_wait` goes with the next one that may not."""
+    def add(self, event: Event, mono_ms: int | None = None, wait_ms: int = 0) -> None:
+        """The event may wait so long after `mono_ms`, to share a request with a later one."""
         now_ms = monotonic_ms()
         mono_ms = now_ms if mono_ms is None else mono_ms
         wall_ms = time.time_ns() // 10**6 - (now_ms - mono_ms)
@@ -131,9 +131,16 @@ class Spool:
             Row(self._last_id, self._run, self._boot_id, mono_ms, wall_ms, worth, msgspec.json.encode(event))
         )
         self._save()
-        if not may_wait:
-            self._due_id = self._last_id
-            self.filled.set()
+        if wait_ms:
+            # The event that it waits for may come late, as when the driver hangs.
+            left_s = (mono_ms + wait_ms - now_ms) / 1000
+            asyncio.get_running_loop().call_later(left_s, self._make_due, self._last_id)
+        else:
+            self._make_due(self._last_id)
+
+    def _make_due(self, row_id: int) -> None:
+        self._due_id = max(self._due_id, row_id)
+        self.filled.set()
 
     @property
     def waiting(self) -> int:

@@ -10,11 +10,12 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError
 
 from schemas.errors import UserError
-from schemas.events import Record, UndecodableError, decode_record
+from schemas.events import Record
 from schemas.kafka import KafkaSettings
 from schemas.kafka_client import client_options, disconnect
 from schemas.kafka_probe import diagnose
 from schemas.text import listed
+from schemas.wire import UndecodableError, decode_record
 
 _POLL_MS = 500
 _T = TypeVar("_T")

@@ -11,11 +11,12 @@ from aiokafka.errors import BrokerResponseError, KafkaError, UnknownTopicOrParti
 from aiokafka.producer.message_accumulator import BatchBuilder
 
 from schemas.errors import UserError
-from schemas.events import Record, UndecodableError, decode_record, encode_message
+from schemas.events import Record
 from schemas.kafka import KafkaSettings, telemetry_config
 from schemas.kafka_client import client_options, disconnect, ensure_topic
 from schemas.kafka_errors import NO_TIME_LIMITS, write_failure
 from schemas.kafka_probe import diagnose
+from schemas.wire import UndecodableError, decode_record, encode_message
 
 # A live topic stamps records itself. This one keeps ours, takes them from any date, and never expires them.
 _TOPIC_CONFIG = telemetry_config("CreateTime", days=0) | NO_TIME_LIMITS

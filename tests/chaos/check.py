@@ -4,8 +4,9 @@ import json
 from collections import defaultdict
 from contextlib import closing
 
-from schemas.events import Samples, decode_record
+from schemas.events import Samples
 from schemas.incidents import WATCHDOG_KINDS
+from schemas.wire import decode_record
 from sinks.database import tables
 from sinks.database.connection import Database
 from tests.chaos.rig import LIVE

@@ -5,8 +5,9 @@ import threading
 
 from confluent_kafka import Producer
 
-from schemas.events import MAX_MESSAGE_BYTES, encode_message
+from schemas.events import MAX_MESSAGE_BYTES
 from schemas.kafka_client import ensure_topic
+from schemas.wire import encode_message
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.spec import FleetSpec
 

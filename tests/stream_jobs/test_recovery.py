@@ -10,9 +10,9 @@ from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 from sqlalchemy import update
 
 import sinks.database.connection
-from schemas.events import encode_message
 from schemas.kafka_client import client_options
 from schemas.store import StoreUnavailableError
+from schemas.wire import encode_message
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore

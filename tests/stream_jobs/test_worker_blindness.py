@@ -8,7 +8,8 @@ import psycopg
 import pytest
 from msgspec.structs import replace
 
-from schemas.events import Message, Record, Status, encode_message
+from schemas.events import Message, Record, Status
+from schemas.wire import encode_message
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore
 from sinks.ledger.prices import Prices, PriceSettings

@@ -7,9 +7,9 @@ from contextlib import closing
 import psycopg
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
-from schemas.events import encode_message
 from schemas.kafka import KafkaSettings
 from schemas.kafka_client import client_options, ensure_topic
+from schemas.wire import encode_message
 from sinks.database.connection import Database
 from tests.support.database_check import assert_stored_as_in_memory
 from tests.support.services import wait_for

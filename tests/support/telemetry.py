@@ -4,19 +4,8 @@ import math
 from collections import Counter, defaultdict
 
 from schemas.cluster import ClusterNode, ClusterState, Problem
-from schemas.events import (
-    Binding,
-    Bindings,
-    Boot,
-    GpuInfo,
-    Inventory,
-    Message,
-    Process,
-    Samples,
-    Status,
-    Xid,
-    encode_message,
-)
+from schemas.events import Binding, Bindings, Boot, GpuInfo, Inventory, Message, Process, Samples, Status, Xid
+from schemas.wire import encode_message
 from tests.support.scenarios import H100, START_MS, pci
 
 # Ten seconds into a window, so that each fine sample comes just as the window before it may close.

@@ -10,7 +10,8 @@ from datetime import datetime
 from collectors.publishing.kafka import KafkaDestination
 from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool, monotonic_ms
-from schemas.events import Boot, Samples, decode_record
+from schemas.events import Boot, Samples
+from schemas.wire import decode_record
 from stream_jobs.pipeline.clock.event_time import event_time_ms
 from stream_jobs.pipeline.clock.log_clock import LogClock
 from tests.support.commands import run_json, service

@@ -10,11 +10,12 @@ from typing import IO, Annotated
 import msgspec
 import typer
 
-from collectors.publishing.json_lines import LINE_START
+from collectors.publishing.json_lines import as_line
 from schemas.clock import to_ms
 from schemas.errors import UserError
-from schemas.events import Message, Record, encode_message
+from schemas.events import Message, Record
 from schemas.text import counted
+from schemas.wire import encode_message
 from warpvane.cli.shared.options import (
     ConfigOption,
     KafkaOption,
@@ -140,10 +141,7 @@ def _as_one_run(records: Iterable[Record], name: str) -> Iterator[Record]:
 
 
 def _write(output: Path, records: Iterable[Record]) -> None:
-    start = LINE_START.encode()
-    lines = (
-        b'%s%d,"message":%s}\n' % (start, time_ms, encode_message(message)) for time_ms, message in records
-    )
+    lines = (as_line(time_ms, encode_message(message)) for time_ms, message in records)
     if str(output) == "-":
         sys.stdout.buffer.writelines(lines)
         return

@@ -44,6 +44,7 @@ _SECTIONS = {
         ("backtest", "Show what other settings would do to the alerts."),
         ("baselines", "Show or reset what is usual for each workload."),
         ("replay", "Publish recorded files to Kafka with their own times."),
+        ("telemetry", "Print a cluster's log in Kafka as JSON Lines."),
         ("simulate", "Make up a fleet's telemetry, with known faults."),
         ("migrate", "Create or upgrade the database's tables and views."),
         ("prune", "Delete what has outlived its retention."),

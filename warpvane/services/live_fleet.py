@@ -12,11 +12,12 @@ from aiokafka.errors import KafkaError
 from collectors.recordings.replay import last_record, producing, send_in_order
 from schemas.clock import HOUR_MS, MINUTE_MS
 from schemas.errors import UserError
-from schemas.events import Message, Record, UndecodableError
+from schemas.events import Message, Record
 from schemas.kafka import KafkaSettings, telemetry_config
 from schemas.kafka_client import ensure_topic
 from schemas.kafka_probe import diagnose
 from schemas.text import listed
+from schemas.wire import UndecodableError
 from warpvane.simulator.collector import records
 from warpvane.simulator.demo_fleet.build import build_world
 from warpvane.simulator.demo_fleet.plan import DEMO_CLUSTERS, HISTORY_MINUTES, DemoCluster

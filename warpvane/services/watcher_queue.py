@@ -14,8 +14,9 @@ from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool
 from collectors.settings import CollectSettings
 from schemas.cluster import MAX_BUCKETS
-from schemas.events import Event, decode_record
+from schemas.events import Event
 from schemas.text import listed
+from schemas.wire import decode_record
 from warpvane.settings.common import CommonSettings
 
 logger = logging.getLogger(__name__)

@@ -55,7 +55,7 @@ class Admission(Struct):
         self.reported_ms[kind] = time_ms
 
     def admit_names(self, count: int, time_ms: int) -> None:
-        """A state that is dropped here is reported again within a minute."""
+        """A state that is dropped here is reported again within minutes."""
         if not self.new_names.spend(count, time_ms, *NAMES):
             raise DroppedError("a node names new GPUs or workloads too fast")
 

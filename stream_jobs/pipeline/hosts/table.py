@@ -48,7 +48,7 @@ class Sender(Struct):
                 self._list(tuple(gpu for gpu in event.gpus if gpu.startswith(_UUID_PREFIX)), bool(event.gpus))
 
     def has_reported(self, event: Event) -> bool:
-        """Whether `learn` would find nothing new. Collectors repeat their state snapshots every minute."""
+        """Whether `learn` would find nothing new. Collectors repeat their state snapshots."""
         if type(event) is Inventory:
             return bool(self.gpus) and tuple([gpu.uuid for gpu in event.gpus]) == self.gpus
         return type(event) is not Boot or event.boot_id == self.boot_id

@@ -1,17 +1,24 @@
-"""With `collect.batch_s`, a window's samples go in one request, and news still goes at once."""
+"""A window's samples go in one request, and news still goes at once."""
 
 import asyncio
 import os
 import time
 from contextlib import closing
+from datetime import timedelta
+from functools import cache
+
+import pytest
 
 from benchmarks.speed.requests import Collectors
 from collectors.agent import Agent
+from collectors.publishing.batching import Batching
 from collectors.publishing.kafka import KafkaDestination
 from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool, monotonic_ms
-from schemas.events import Boot, Message, Samples, Xid, decode_record, encode_message
+from schemas.cluster import Problem
+from schemas.events import Boot, Message, Samples, Status, Xid
 from schemas.kafka import KafkaSettings
+from schemas.wire import decode_record, encode_message
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
 from warpvane.settings.all import load_settings
@@ -19,6 +26,8 @@ from warpvane.simulator.faults.catalog import fault_scenario
 from warpvane.simulator.fleet import Simulation
 from warpvane.simulator.hardware import H100, Kit
 from warpvane.simulator.spec import FleetSpec
+
+BOOT, SAMPLES = Boot("n", "boot-1"), Samples("n", 10_000, (), (), [])
 
 
 class Broker:
@@ -50,7 +59,7 @@ async def until(condition):
 
 
 def test_samples_wait_for_an_xid_or_the_windows_last_tick_or_a_stop(node):
-    settings = load_settings(None, os.environ | {"WARPVANE_COLLECT_BATCH_S": "30"}, {}).collect
+    settings = load_settings(None, os.environ, {}).collect
     broker, stop = Broker(), asyncio.Event()
 
     async def next_request(cause):
@@ -94,18 +103,69 @@ def test_the_windows_are_found_by_the_brokers_clock(kafka):
     assert before_ms <= destination.log_time_ms(monotonic_ms()) <= time.time_ns() // 10**6 + 1
 
 
-def test_a_third_of_the_requests_give_the_same_alerts_and_nothing_is_late():
+def test_a_batch_goes_at_its_periods_end_although_its_last_tick_never_comes():
+    async def scenario():
+        with closing(Spool(None, 1 << 20, "boot-1")) as spool:
+            spool.add(SAMPLES, wait_ms=50)
+            assert not spool.is_due
+            await until(lambda: spool.is_due)
+
+    asyncio.run(scenario())
+
+
+def repeats_s(batching, minutes, on_tick=lambda at_s: None):
+    """When a node that ticks every 10 s sends its boot."""
+    found = []
+    for at_s in range(5, 60 * minutes, 10):
+        on_tick(at_s)
+        found += [at_s] * (BOOT in batching.tick([BOOT], SAMPLES, at_s, 1000 * at_s).events)
+    return found
+
+
+def test_unchanged_state_is_repeated_soon_and_then_seldom_with_a_batchs_last_tick():
+    assert repeats_s(Batching(10_000, 30), 12) == [5, 85, 385, 685]
+    assert repeats_s(Batching(10_000, 0), 4) == [5, 65, 125, 185]
+
+
+def test_state_is_repeated_soon_after_a_failed_send():
+    batching = Batching(10_000, 30)
+    assert repeats_s(batching, 7, lambda at_s: at_s == 205 and batching.repeat_soon()) == [5, 85, 205]
+
+
+def test_a_problem_is_repeated_every_minute():
+    def sent_s(status):
+        batching = Batching(10_000, 30)
+        ticks = (at_s for at_s in range(5, 240, 10) if batching.tick([], SAMPLES, at_s, 1000 * at_s))
+        return [at_s for at_s in ticks if batching.sends_status(status, False, at_s)]
+
+    assert sent_s(Status("n", (Problem("no_gpus", "none"),))) == [5, 85, 145, 205]
+    assert sent_s(Status("n", ())) == [5, 85]
+
+
+@cache
+def faulty_fleet():
     faults = ("hang", "odd rank"), ("throttling", "heat, one rank"), ("node_silent", "dead collector")
     scenarios = [fault_scenario(*each)._replace(kit=Kit(H100, "gpm"), nodes=(1,)) for each in faults]
-    *records, end = Simulation(FleetSpec(gpus=24, hours=1.5), scenarios).records()
-    requests = [own for _, own in Collectors().sends(records, 30)]
-    plain = MemoryRun("lab", DetectionSettings()).run([*records, end])
-    batched = MemoryRun("lab", DetectionSettings()).run([*(each for own in requests for each in own), end])
+    return list(Simulation(FleetSpec(gpus=24, hours=1.5), scenarios).records())
+
+
+def test_the_default_makes_a_third_of_the_requests_and_under_half_of_the_bytes():
+    batched, plain = (list(Collectors(each).requests(faulty_fleet()[:3000])) for each in (30, 0))
+    assert len(batched) < 0.4 * len(plain)
+    assert sum(len(each.batch) for each in batched) < 0.5 * sum(len(each.batch) for each in plain)
+
+
+@pytest.mark.parametrize(("batch_s", "window_s"), [(30, 30), (30, 20), (60, 30)])
+def test_batches_give_the_same_alerts_and_nothing_is_late_whatever_the_window(batch_s, window_s):
+    *records, end = faulty_fleet()
+    settings = DetectionSettings(window_s=window_s)
+    plain = MemoryRun("lab", settings).run([*records, end])
+    batched = MemoryRun("lab", settings).run([*Collectors(batch_s).records(records), end])
 
     def alerts(run):
         return {(each.kind, each.nodes): each.opened_at for each in run.incidents() if each.alerted_at}
 
-    assert len(requests) < 0.4 * len(list(Collectors().sends(records, 0)))
     assert alerts(batched).keys() == alerts(plain).keys() != set()
-    assert all(at <= alerts(plain)[alert] for alert, at in alerts(batched).items())
+    grace = timedelta(seconds=0 if batch_s == window_s else batch_s)
+    assert all(at <= alerts(plain)[alert] + grace for alert, at in alerts(batched).items())
     assert not batched.pipeline.dropped

@@ -13,7 +13,8 @@ import pytest
 from collectors.publishing import spool as spool_module
 from collectors.publishing.spool import Spool, monotonic_ms
 from schemas.errors import UserError
-from schemas.events import Boot, Samples, Xid, decode_record
+from schemas.events import Boot, Samples, Xid
+from schemas.wire import decode_record
 from tests.support.services import wait_for
 
 MIB = 1 << 20

@@ -9,7 +9,8 @@ import subprocess
 
 import pytest
 
-from schemas.events import RecordingEnded, encode_message
+from schemas.events import RecordingEnded
+from schemas.wire import encode_message
 from tests.support.commands import COMMAND, alerts, analyze, refusal, run, run_json, service, spawn
 from tests.support.scenarios import troubled_fleet
 from tests.support.services import wait_for

@@ -12,8 +12,9 @@ from sqlalchemy import text, update
 from detectors.hardware.throttling import ThrottlingSettings
 from schemas.clock import DAY_MS
 from schemas.errors import UserError
-from schemas.events import Boot, encode_message
+from schemas.events import Boot
 from schemas.store import Commit, FencedError, Lag, Output, StoreUnavailableError
+from schemas.wire import encode_message
 from sinks.database import tables
 from sinks.database.connection import VERSION_TABLE, Database
 from sinks.database.store import DEAD_LETTERS_KEPT, SqlStore

@@ -21,9 +21,9 @@ from schemas.events import (
     RecordingEnded,
     Samples,
     Xid,
-    encode_message,
 )
 from schemas.ledger import Charge, add_up
+from schemas.wire import encode_message
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore
 from sinks.ledger.prices import Prices, PriceSettings

@@ -13,7 +13,6 @@ from sqlalchemy import event
 from collectors.publishing.sender import UnavailableError
 from collectors.settings import CollectSettings
 from detectors.rules.settings import Rule
-from schemas.events import encode_message
 from schemas.store import (
     Baseline,
     Checkpoint,
@@ -24,6 +23,7 @@ from schemas.store import (
     PastRun,
     StoreUnavailableError,
 )
+from schemas.wire import encode_message
 from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.database.store import SqlStore
 from sinks.ledger.prices import Prices, PriceSettings

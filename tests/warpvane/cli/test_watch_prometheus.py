@@ -8,7 +8,8 @@ import pytest
 
 from detectors.workload.hang import HangSettings
 from schemas.clock import to_ms
-from schemas.events import Progress, Samples, Timed, as_recording, decode_record
+from schemas.events import Progress, Samples, Timed, as_recording
+from schemas.wire import decode_record
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.history.metric_reader import read_gpu_history

@@ -7,7 +7,8 @@ import pytest
 
 from schemas.clock import MINUTE_MS
 from schemas.cluster import ClusterState, Pod, Problem, QueuedWork, Watcher
-from schemas.events import Message, Record, Status, encode_message
+from schemas.events import Message, Record, Status
+from schemas.wire import encode_message
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects
 from sinks.history.usage import read_usage

@@ -6,7 +6,7 @@ import pytest
 
 from schemas.clock import MINUTE_MS
 from schemas.errors import UserError
-from schemas.events import decode_record
+from schemas.wire import decode_record
 from tests.support.commands import refusal
 from warpvane.services import live_fleet
 from warpvane.simulator.demo_fleet.plan import SERVERS

@@ -10,19 +10,9 @@ from msgspec.structs import replace
 
 from detectors import registry
 from schemas.cluster import ClusterNode, ClusterState, Pod, QueuedWork, bucket_of
-from schemas.events import (
-    Bindings,
-    Boot,
-    Inventory,
-    LoggedFault,
-    RecordingEnded,
-    Samples,
-    Status,
-    Xid,
-    decode_record,
-    encode_message,
-)
+from schemas.events import Bindings, Boot, Inventory, LoggedFault, RecordingEnded, Samples, Status, Xid
 from schemas.metrics import BY_DCGM_FIELD
+from schemas.wire import decode_record, encode_message
 from tests.support.requirements import ROOT, public_data
 from warpvane.simulator.faults.catalog import KINDS, VARIANTS, fault_scenario
 from warpvane.simulator.fleet import Simulation

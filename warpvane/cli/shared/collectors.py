@@ -84,7 +84,7 @@ def open_destination(settings: CommonSettings, output: Path | None, cluster: str
         return FileDestination(output)
     from collectors.publishing.kafka import KafkaDestination
 
-    return KafkaDestination(settings.kafka, cluster or settings.collect.cluster)
+    return KafkaDestination(settings.kafka, cluster or settings.collect.cluster, settings.collect.batch_s)
 
 
 def _state_dir(settings: CollectSettings) -> Path:

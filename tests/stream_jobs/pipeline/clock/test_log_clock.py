@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from schemas.clock import HOUR_MS, MINUTE_MS
-from schemas.events import Boot, Message, Record, Samples, Status, Xid, encode_message
+from schemas.events import Boot, Message, Record, Samples, Status, Xid
+from schemas.wire import encode_message
 from sinks.database.store import SqlStore
 from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.clock.event_time import AGE_ERROR_MS, event_time_ms

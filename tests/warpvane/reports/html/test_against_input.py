@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from schemas.events import Samples, Timed, as_recording, encode_message
+from schemas.events import Samples, Timed, as_recording
+from schemas.wire import encode_message
 from tests.support.browser import chromium
 from tests.support.commands import analyze, run
 from tests.support.gpu_moves import card, lists
