@@ -6,12 +6,12 @@ from contextlib import closing
 
 from schemas.events import Samples
 from schemas.incidents import WATCHDOG_KINDS
-from schemas.wire import decode_record
 from sinks.database import tables
 from sinks.database.connection import Database
 from tests.chaos.rig import LIVE
 from tests.support.database_check import rows
 from tests.support.deployment import read_topic
+from tests.support.telemetry import unpacked
 
 COMPARED = (
     *(
@@ -99,8 +99,7 @@ def losses(rig, found):
     if any(row["kind"] == "node_silent" for row in incidents):
         yield "a node was taken for silent"
     times_ms = defaultdict(list)
-    for record in read_topic(rig.kafka, rig.kafka.telemetry_topic(LIVE)):
-        _, message = decode_record(record.timestamp, record.value)
+    for _, message in unpacked(read_topic(rig.kafka, rig.kafka.telemetry_topic(LIVE))):
         if isinstance(message.event, Samples):
             for gpu in message.event.gpus:
                 times_ms[message.event.node, gpu].append(message.mono_ms)

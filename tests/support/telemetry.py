@@ -4,8 +4,20 @@ import math
 from collections import Counter, defaultdict
 
 from schemas.cluster import ClusterNode, ClusterState, Problem
-from schemas.events import Binding, Bindings, Boot, GpuInfo, Inventory, Message, Process, Samples, Status, Xid
-from schemas.wire import encode_message
+from schemas.events import (
+    Binding,
+    Bindings,
+    Boot,
+    GpuInfo,
+    Inventory,
+    Message,
+    Process,
+    Samples,
+    Status,
+    Xid,
+    as_version_1,
+)
+from schemas.wire import decode_record, encode_message
 from tests.support.scenarios import H100, START_MS, pci
 
 # Ten seconds into a window, so that each fine sample comes just as the window before it may close.
@@ -195,3 +207,8 @@ class Telemetry:
         self._seqs[run] += 1
         message = Message(1, run, self._seqs[run], round((now_s - time_s) * 1000), event, mono_ms)
         self.log.append((EPOCH_MS + round(now_s * 1000), encode_message(message)))
+
+
+def unpacked(kafka_records):
+    """With each packed reading as a message of its own."""
+    return [each for own in kafka_records for each in as_version_1(decode_record(own.timestamp, own.value))]

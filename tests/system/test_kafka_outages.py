@@ -7,25 +7,31 @@ import time
 from contextlib import closing
 from datetime import datetime
 
+import pytest
+
 from collectors.publishing.kafka import KafkaDestination
 from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool, monotonic_ms
 from schemas.events import Boot, Samples
-from schemas.wire import decode_record
 from stream_jobs.pipeline.clock.event_time import event_time_ms
 from stream_jobs.pipeline.clock.log_clock import LogClock
 from tests.support.commands import run_json, service
 from tests.support.secured_kafka import LIVE_TOPIC
 from tests.support.services import wait_for
+from tests.support.telemetry import unpacked
 
 XID = "NVRM: Xid (PCI:0000:1a:00): 79, GPU has fallen off the bus."
 # A request may take its whole deadline on a loaded machine. Every outage here is well above this.
 TIME_ERROR_MS = 6_000
 
 
+@pytest.fixture(autouse=True)
+def shortest_batches(monkeypatch):
+    monkeypatch.setenv("WARPVANE_COLLECT_BATCH_S", "10")
+
+
 def sent(account):
-    records = account.read(account.kafka.telemetry_topic("lab"))
-    return [decode_record(record.timestamp, record.value) for record in records]
+    return unpacked(account.read(account.kafka.telemetry_topic("lab")))
 
 
 def first_copies(records):
@@ -82,7 +88,7 @@ def test_a_broker_stopped_for_a_minute_loses_nothing_and_every_event_keeps_its_t
         finally:
             broker.start_if_stopped()
         records = sent(account)
-        account.wait_until_stored(len(records), worker_log)
+        account.wait_until_stored(len(account.read(account.kafka.telemetry_topic("lab"))), worker_log)
         worker.send_signal(signal.SIGTERM)
         assert worker.wait(60) == 0
 
@@ -106,8 +112,7 @@ def test_a_broker_stopped_for_a_minute_loses_nothing_and_every_event_keeps_its_t
 def test_the_request_that_a_frozen_broker_takes_late_keeps_its_time(account, node):
     account.use_certificate().allow_everything().create(account.kafka.telemetry_topic("lab"), LIVE_TOPIC)
     with service(account.log, "collect", "--cluster", "lab"):
-        for _ in range(2):
-            wait_for_a_new_sample(account)
+        wait_for(lambda: len({each.time_ms for each in sent(account)}) > 1, account.log.read_text)
         account.broker.server.send_signal(signal.SIGSTOP)
         try:
             time.sleep(2 * TIME_ERROR_MS / 1000)

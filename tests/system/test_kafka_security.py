@@ -5,9 +5,11 @@ import json
 import pytest
 import trustme
 
+from schemas.events import Samples, Xid
 from tests.support.commands import refusal, run, run_json, service, spawn
 from tests.support.secured_kafka import LIVE_TOPIC, PASSWORD
 from tests.support.services import free_ports, wait_for
+from tests.support.telemetry import unpacked
 
 XID = "NVRM: Xid (PCI:0000:1a:00): 79, GPU has fallen off the bus."
 XID_LOG = f"2026-04-22T05:19:40+00:00 gpu-7 kernel: {XID}\n"
@@ -15,7 +17,7 @@ REPLAY_TOPIC = {"retention.ms": "-1"}
 
 
 def kinds(account, topic):
-    return {json.loads(record.value)["event"]["type"] for record in account.read(topic)}
+    return {type(each.message.event) for each in unpacked(account.read(topic))}
 
 
 def collect_until_sent(account, node, topic):
@@ -23,7 +25,7 @@ def collect_until_sent(account, node, topic):
         wait_for(lambda: collector.poll() or topic in account.topics(), account.log.read_text)
         assert collector.poll() is None, account.log.read_text()
         node.log(XID)
-        wait_for(lambda: {"samples", "xid"} <= kinds(account, topic), account.log.read_text)
+        wait_for(lambda: {Samples, Xid} <= kinds(account, topic), account.log.read_text)
 
 
 def collect_refusal():
@@ -48,7 +50,7 @@ def test_each_login_writes_and_reads(account, write, login):
     getattr(account, f"use_{login}")(*[256] * (login == "scram")).allow_everything()
     done = run("replay", write(XID_LOG), "--cluster", "lab")
     assert done.returncode == 0, done.stderr
-    assert "xid" in kinds(account, account.kafka.telemetry_topic("lab"))
+    assert Xid in kinds(account, account.kafka.telemetry_topic("lab"))
     assert "nothing was sent" in run("replay", write(XID_LOG), "--cluster", "lab").stdout
 
 

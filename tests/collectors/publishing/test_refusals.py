@@ -11,15 +11,15 @@ from confluent_kafka import admin
 from collectors.publishing import kafka as publishing
 from collectors.publishing.sender import UnavailableError
 from schemas.clock import DAY_MS
-from schemas.events import Xid, as_version_1
+from schemas.events import Xid
 from schemas.kafka import KafkaSettings
 from schemas.kafka_errors import failure, write_failure
-from schemas.wire import decode_record
 from tests.support.commands import run, service
 from tests.support.doctor import doctor, own_places  # noqa: F401
 from tests.support.scenarios import Scenario
 from tests.support.secured_kafka import LIVE_TOPIC
 from tests.support.services import wait_for
+from tests.support.telemetry import unpacked
 
 REPLAY_TOPIC = {"retention.ms": "-1"}
 
@@ -37,8 +37,7 @@ def follow_advice(account, text):
 
 
 def messages(account, topic):
-    records = (decode_record(each.timestamp, each.value) for each in account.read(topic))
-    return [each.message for record in records for each in as_version_1(record)]
+    return [each.message for each in unpacked(account.read(topic))]
 
 
 def test_a_compacted_topic_is_named_to_a_login_that_may_only_write_and_nothing_is_lost(account, node):

@@ -9,7 +9,6 @@ import pytest
 from detectors.workload.hang import HangSettings
 from schemas.clock import to_ms
 from schemas.events import Progress, Samples, Timed, as_recording
-from schemas.wire import decode_record
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.history.metric_reader import read_gpu_history
@@ -25,6 +24,7 @@ from tests.support.prometheus import PASSWORD, USER, prometheus_with
 from tests.support.scenarios import Scenario, at_minute
 from tests.support.servers import STUCK, Replica, Served
 from tests.support.services import free_ports, wait_for
+from tests.support.telemetry import unpacked
 from tests.support.watchdog import received_events
 
 SLOW = {"sm_clock_mhz": 1500, "power_w": 540}
@@ -102,8 +102,7 @@ def test_a_fleet_moves_to_kafka_with_its_ledger_and_its_open_incident(deployment
     deployment.send("east", [])
 
     def published():
-        found = deployment.read(deployment.kafka.telemetry_topic("east"))
-        return [decode_record(each.timestamp, each.value) for each in found]
+        return unpacked(deployment.read(deployment.kafka.telemetry_topic("east")))
 
     def finished_runs():
         samples = (each for each in published() if isinstance(each.message.event, Samples))
@@ -180,8 +179,7 @@ def test_counters_alone_join_the_samples_of_a_nodes_own_collector(deployment):
     deployment.send("east", [])
 
     def published():
-        found = deployment.read(deployment.kafka.telemetry_topic("east"))
-        return [decode_record(each.timestamp, each.value) for each in found]
+        return unpacked(deployment.read(deployment.kafka.telemetry_topic("east")))
 
     with ending_now(served.series(), 6) as (source, first_ms, _):
         command = "collect", *source, "--counters-only", "--state-dir", "state"
