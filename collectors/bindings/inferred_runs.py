@@ -1,11 +1,12 @@
 """Infers allocations for GPUs that are plainly in use, where nothing on the node says by whom."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from math import inf
+from math import nan
 
+from collectors.gpus.elementwise import Value, choose, or_else
 from collectors.gpus.reading import Device
-from schemas.events import CONTEXT_MIB, EMPTY_MIB, HELD_MIB, IDLE_UTILIZATION_PCT
+from schemas.events import CONTEXT_MIB, EMPTY_MIB, HELD_MIB, IDLE_UTILIZATION_PCT, Process
 from schemas.gpu_models import is_superchip, most_idle_power_w, power_limit_w, process_memory_mib
 from schemas.vendors import vendor_of
 
@@ -21,16 +22,21 @@ DIP_S = 600
 
 
 def in_use(device: Device) -> bool:
-    metrics = device.metrics
-    used_mib = metrics.get("memory_used_mib", 0)
-    held_mib = process_memory_mib(device.processes) if is_superchip(device.info.model) else used_mib
+    return bool(shows_use(device.metrics, device.info.model, device.processes))
+
+
+def shows_use(metrics: Mapping[str, Value], model: str | None, processes: Iterable[Process] = ()) -> Value:
+    used_mib = metrics.get("memory_used_mib", nan)
+    held_mib = process_memory_mib(processes) if is_superchip(model) else used_mib
     # Utilisation can stay at 100% after the last process has gone.
-    limit_w = metrics.get("power_limit_w", power_limit_w(device.info.model))
-    is_empty = (
-        metrics.get("memory_used_mib", inf) < EMPTY_MIB + vendor_of(device.info.model).driver_memory_mib
-    )
-    at_rest = is_empty and metrics.get("power_w", inf) < most_idle_power_w(limit_w)
-    return held_mib > HELD_MIB or (metrics.get("utilization_pct", 0) > IDLE_UTILIZATION_PCT and not at_rest)
+    limit_w = or_else(metrics.get("power_limit_w", nan), power_limit_w(model))
+    is_empty = used_mib < EMPTY_MIB + vendor_of(model).driver_memory_mib
+    at_rest = is_empty & (metrics.get("power_w", nan) < most_idle_power_w(limit_w))
+    return (held_mib > HELD_MIB) | choose(at_rest, False, works(metrics.get("utilization_pct", nan)))
+
+
+def works(utilization_pct: Value) -> Value:
+    return utilization_pct > IDLE_UTILIZATION_PCT
 
 
 def is_same_memory(one_mib: float, other_mib: float) -> bool:
@@ -53,15 +59,21 @@ def is_settled(run: str) -> bool:
 
 
 @dataclass
-class _Usage:
+class Usage:
     run: str
     since_s: float
     in_use_at_s: float = 0
+    # While the GPU shows no use, for how long after `in_use_at_s` it stays with its run.
+    grace_period_s: float | None = None
     memory_mib: float = 0
     # Over the samples in which the GPU worked.
     worked_samples: int = 0
     load_pct: float = 0
     settled: bool = False
+
+    def add_work(self, samples: int, mean_pct: float) -> None:
+        self.worked_samples += samples
+        self.load_pct += (mean_pct - self.load_pct) * samples / self.worked_samples
 
 
 class UnnamedRuns:
@@ -69,7 +81,7 @@ class UnnamedRuns:
 
     def __init__(self, node: str) -> None:
         self._node = node
-        self._usages: dict[str, _Usage] = {}
+        self.usages: dict[str, Usage] = {}
         # The least memory that each GPU has had in use while it was unallocated.
         self._unallocated_mib: dict[str, float] = {}
 
@@ -77,20 +89,19 @@ class UnnamedRuns:
         """The run of each of these GPUs that is in use."""
         usages = {}
         for device in devices:
-            gpu, before = device.info.id, self._usages.get(device.info.id)
+            gpu, before = device.info.id, self.usages.get(device.info.id)
             if not in_use(device):
-                if before and now_s - before.in_use_at_s <= self._grace_period_s(device):
-                    usages[gpu] = before
+                if before and now_s - before.in_use_at_s <= (grace_s := self._grace_period_s(device)):
+                    usages[gpu], before.grace_period_s = before, grace_s
                 elif (used_mib := device.metrics.get("memory_used_mib")) is not None:
                     self._unallocated_mib[gpu] = min(used_mib, self._unallocated_mib.get(gpu, used_mib))
                 continue
-            usage = usages[gpu] = before or _Usage(f"{self._node}/{gpu}", now_s)
-            usage.in_use_at_s = now_s
+            usage = usages[gpu] = before or Usage(f"{self._node}/{gpu}", now_s)
+            usage.in_use_at_s, usage.grace_period_s = now_s, None
             usage.memory_mib = device.metrics.get("memory_used_mib", 0)
-            if (load_pct := device.metrics.get("utilization_pct", 0)) > IDLE_UTILIZATION_PCT:
-                usage.worked_samples += 1
-                usage.load_pct += (load_pct - usage.load_pct) / usage.worked_samples
-        self._usages = usages
+            if works(load_pct := device.metrics.get("utilization_pct", 0)):
+                usage.add_work(1, load_pct)
+        self.usages = usages
         for usage in usages.values():
             if not usage.settled and usage.worked_samples and now_s - usage.since_s >= TOGETHER_S:
                 usage.run = next(
@@ -100,6 +111,14 @@ class UnnamedRuns:
                 usage.settled = True
         return {gpu: usage.run for gpu, usage in usages.items()}
 
+    def deadlines_s(self) -> Iterator[float]:
+        """When the same devices would have another effect."""
+        for usage in self.usages.values():
+            if not usage.settled:
+                yield usage.since_s + TOGETHER_S
+            if usage.grace_period_s is not None:
+                yield usage.in_use_at_s + usage.grace_period_s
+
     def _grace_period_s(self, device: Device) -> float:
         """How long a GPU that shows no use stays with its run."""
         used_mib = device.metrics.get("memory_used_mib")
@@ -108,7 +127,7 @@ class UnnamedRuns:
         return DIP_S if used_mib >= self._unallocated_mib.get(device.info.id, 0) + CONTEXT_MIB else -1
 
 
-def _alike(usage: _Usage, other: _Usage) -> bool:
+def _alike(usage: Usage, other: Usage) -> bool:
     if not other.settled or abs(usage.since_s - other.since_s) > TOGETHER_S:
         return False
     return is_same_memory(usage.memory_mib, other.memory_mib) or (

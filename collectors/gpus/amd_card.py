@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from math import nan
 from typing import TYPE_CHECKING
 
+from collectors.gpus.elementwise import Value, choose, fill, highest, is_known, only_known, or_else, rounded
 from collectors.gpus.reading import Consumer, Device
 from schemas.events import MAX_SLICES_PER_GPU, GpuInfo, Slice
 from schemas.gpu_models import amd_model, memory_mib
@@ -29,7 +30,7 @@ _LIMITED_PCT = 25
 # A partition that reports this much of its GPU's memory reports the whole GPU's.
 _WHOLE_MEMORY = 0.9
 
-_Values = dict[str, list[float]]
+_Values = dict[str, list[Value]]
 
 
 def partitions_in(labels: dict[str, str]) -> int:
@@ -67,16 +68,24 @@ class AmdCard:
             instance, labels.get("namespace", ""), pod, job, slurm_user=labels.get("job_user", "")
         )
 
-    def device(self, readings: Sequence[float | None]) -> Device:
+    def _sorted(self, readings: Sequence[Value]) -> tuple[_Values, dict[int, _Values]]:
+        """The board's readings, and each partition's own."""
         board: _Values = defaultdict(list)
         by_partition: dict[int, _Values] = {number: defaultdict(list) for number in self._partitions}
         for (number, metric), value in zip(self._places, readings, strict=True):
-            if value is not None and _is_reading(metric, value):
-                is_own = number in by_partition and metric in _PER_PARTITION
-                (by_partition[number] if is_own else board)[metric].append(value)
-        metrics = _board_metrics(board)
+            is_own = number in by_partition and metric in _PER_PARTITION
+            (by_partition[number] if is_own else board)[metric].append(_reading(metric, value))
+        return board, by_partition
+
+    def columns(self, readings: Sequence[Value]) -> tuple[dict[str, Value], list[Value]]:
+        metrics = _board_metrics(self._sorted(readings)[0])
+        return metrics, [metrics.get("memory_total_mib", nan)]
+
+    def device(self, readings: Sequence[float]) -> Device:
+        board, by_partition = self._sorted(readings)
+        metrics = only_known(_board_metrics(board))
         parts = {
-            number: {metric: round(fmean(values), 2) for metric, values in own.items()}
+            number: only_known({metric: round(_mean(values), 2) for metric, values in own.items()})
             for number, own in by_partition.items()
         }
         if parts:
@@ -118,27 +127,36 @@ class AmdCard:
         )
 
 
-def _is_reading(metric: str, value: float) -> bool:
-    if value in _BLANKS or (value == 0 and metric in _NEVER_ZERO):
-        return False
+def _reading(metric: str, value: Value) -> Value:
+    """NaN for a blank, and for what is out of range."""
     field = SOURCE_FIELDS[metric]
-    return field.minimum <= value <= (100 if metric.startswith("reason_") else field.maximum)
+    is_real = (value >= field.minimum) & (value <= (100 if metric.startswith("reason_") else field.maximum))
+    for blank in (*_BLANKS, 0) if metric in _NEVER_ZERO else _BLANKS:
+        is_real &= value != blank
+    return choose(is_real, value, nan)
 
 
-def _board_metrics(board: _Values) -> dict[str, float]:
-    metrics = {metric: max(values) for metric, values in board.items()}
+def _mean(values: Sequence[Value]) -> Value:
+    count = sum(map(is_known, values))
+    return sum(or_else(value, 0) for value in values) / choose(count > 0, count, nan)
+
+
+def _board_metrics(board: _Values) -> dict[str, Value]:
+    metrics = {metric: highest(values) for metric, values in board.items()}
     if clocks_mhz := board.get("sm_clock_mhz"):
         # Each compute die has a clock of its own.
-        metrics["sm_clock_mhz"] = round(fmean(clocks_mhz))
+        metrics["sm_clock_mhz"] = rounded(_mean(clocks_mhz))
     if healthy := board.get("recovery_action"):
-        metrics["recovery_action"] = 0 if all(healthy) else MARKED_UNHEALTHY
-    if edge_c := metrics.pop("edge_temperature_c", None):
-        metrics.setdefault("temperature_c", edge_c)
+        action = choose(sum(each == 0 for each in healthy) > 0, MARKED_UNHEALTHY, 0)
+        metrics["recovery_action"] = choose(is_known(metrics["recovery_action"]), action, nan)
+    if "edge_temperature_c" in metrics:
+        fill(metrics, "temperature_c", metrics.pop("edge_temperature_c"))
     limited_pct = {
         bit: metrics.pop(f"reason_{name}")
         for name, bit in SLOWDOWN_REASONS.items()
         if f"reason_{name}" in metrics
     }
     if limited_pct:
-        metrics["clock_reasons"] = sum(bit for bit, pct in limited_pct.items() if pct >= _LIMITED_PCT)
+        reasons = sum(bit * (pct >= _LIMITED_PCT) for bit, pct in limited_pct.items())
+        metrics["clock_reasons"] = choose(is_known(highest(limited_pct.values())), reasons, nan)
     return metrics

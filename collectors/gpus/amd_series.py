@@ -1,6 +1,7 @@
 """Recognises the series of AMD's device-metrics-exporter, and finds the physical GPU of each."""
 
 import re
+from functools import lru_cache
 
 from collectors.gpus.amd_card import AMD_MARK, ENERGY_UJ, partitions_in
 from collectors.gpus.dcgm_card import Series
@@ -23,6 +24,7 @@ _MATCHERS = {
 }
 
 
+@lru_cache(maxsize=1024)
 def amd_metric_of(name: str) -> tuple[str, float] | None:
     return _METRICS_BY_FIELD.get(name.lower().removeprefix("amd_"))
 

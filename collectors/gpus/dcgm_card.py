@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from math import nan
+from typing import NamedTuple, Protocol
 
 from collectors.gpus.amd_card import AMD_MARK, AmdCard
-from collectors.gpus.reading import Consumer, Device, fill_utilization
+from collectors.gpus.elementwise import Value, choose, fill, is_known, only_known, or_else, rounded
+from collectors.gpus.reading import Consumer, Device, fill_utilization, utilization_pct
 from collectors.kernel.driver_messages import pci_address
 from schemas.events import MAX_SLICES_PER_GPU, GpuInfo, Slice
 from schemas.gpu_models import mig_share
@@ -14,10 +16,9 @@ from schemas.metrics import FALLBACKS, METRICS
 
 # On a MIG row these are the instance's own. Every other value is the board's, repeated.
 _PER_INSTANCE = re.compile(r".*_activity_pct|memory_\w+_mib")
-_ZERO_IS_UNSUPPORTED = tuple(name for name, each in METRICS.items() if each.minimum > 0)
+_ZERO_IS_UNSUPPORTED = frozenset(name for name, each in METRICS.items() if each.minimum > 0)
 
 _Places = list[tuple[int, str]]
-_Readings = Sequence[float | None]
 
 
 class Series(NamedTuple):
@@ -28,15 +29,17 @@ class Series(NamedTuple):
     labels: dict[str, str]
 
 
-class Card:
-    """One GPU's series. The labels are parsed once, so a long history costs little more than its values."""
+class Card(Protocol):
+    """One GPU's series, whose labels are parsed once. `readings` has each one's value in our unit, or NaN."""
 
-    def __init__(self, series: Sequence[Series]) -> None:
-        self._card = AmdCard(series) if all(AMD_MARK in each.labels for each in series) else _DcgmCard(series)
+    def device(self, readings: Sequence[float]) -> Device: ...
 
-    def device(self, readings: _Readings) -> Device:
-        """`readings` has each series's value in our unit, or None."""
-        return self._card.device(readings)
+    def columns(self, readings: Sequence[Value]) -> tuple[dict[str, Value], list[Value]]:
+        """For a GPU that has no slices: its metrics, and the values that decide the rest of its device."""
+
+
+def card_of(series: Sequence[Series]) -> Card:
+    return AmdCard(series) if all(AMD_MARK in each.labels for each in series) else _DcgmCard(series)
 
 
 class _DcgmCard:
@@ -51,12 +54,14 @@ class _DcgmCard:
         consumers: dict[Consumer | None, None] = {}
         own: _Places = []
         borrowed: _Places = []
+        parsed = None
         for at, (_, metric, _, labels) in enumerate(series):
-            self._labels |= labels
-            instance = _number(labels.get("GPU_I_ID"))
-            consumers[consumer := _consumer(labels, instance)] = None
-            if instance is not None:
-                self._profiles[instance] = labels.get("GPU_I_PROFILE", "")
+            if labels is not parsed:
+                self._labels |= (parsed := labels)
+                instance = _number(labels.get("GPU_I_ID"))
+                consumers[consumer := _consumer(labels, instance)] = None
+                if instance is not None:
+                    self._profiles[instance] = labels.get("GPU_I_PROFILE", "")
             if metric == "xid":
                 self._last_xids.append(at)
             elif metric == "xid_count":
@@ -78,10 +83,18 @@ class _DcgmCard:
     def _label(self, *names: str) -> str | None:
         return next(filter(None, map(self._labels.get, names)), None)
 
-    def device(self, readings: _Readings) -> Device:
+    def columns(self, readings: Sequence[Value]) -> tuple[dict[str, Value], list[Value]]:
         metrics = _metrics(self._board, readings)
+        metrics["utilization_pct"] = utilization_pct(metrics)
+        return metrics, [_listed_memory_mib(metrics), *(readings[at] for at in self._xid_places)]
+
+    def device(self, readings: Sequence[float]) -> Device:
+        def known(places: _Places) -> dict[str, float]:
+            return only_known(_metrics(places, readings))
+
+        metrics = known(self._board)
         slices = [
-            Slice(self._identity, at, share, self._profiles[at], (), _metrics(self._instances[at], readings))
+            Slice(self._identity, at, share, self._profiles[at], (), known(self._instances[at]))
             for at, share in self._shares.items()
         ]
         if (
@@ -90,19 +103,16 @@ class _DcgmCard:
             and all("memory_used_mib" in each.metrics for each in slices)
         ):
             metrics["memory_used_mib"] = sum(each.metrics["memory_used_mib"] for each in slices)
-        marks = {int(code): 0.0 for at in self._last_xids if (code := readings[at])}
-        marks |= {code: count for at, code in self._xid_counts if (count := readings[at])}
-        info = self._info(metrics.get("memory_total_mib", 0))
-        device = Device(info, metrics, slices, consumers=self._consumers, xid_marks=marks)
-        device.has_xid_gauge = any(readings[at] is not None for at in self._xid_places)
+        info = self._info(int(_listed_memory_mib(metrics)) or None)
+        device = Device(info, metrics, slices, consumers=self._consumers)
+        if gauges := {at: readings[at] for at in self._xid_places if is_known(readings[at])}:
+            device.has_xid_gauge = True
+            device.xid_marks = {int(code): 0.0 for at in self._last_xids if (code := gauges.get(at))}
+            device.xid_marks |= {code: count for at, code in self._xid_counts if (count := gauges.get(at))}
         fill_utilization(device)
         return device
 
-    def _info(self, total_mib: float) -> GpuInfo:
-        # Summed from rounded parts, it wobbles by a MiB, which is no change of inventory.
-        rounded_mib = (
-            round(total_mib / 100) * 100 if 50 < total_mib <= METRICS["memory_total_mib"].maximum else None
-        )
+    def _info(self, rounded_mib: int | None) -> GpuInfo:
         if rounded_mib not in self._infos:
             labels = self._labels
             self._infos[rounded_mib] = GpuInfo(
@@ -123,18 +133,26 @@ class _DcgmCard:
         return self._infos[rounded_mib]
 
 
-def _metrics(places: _Places, readings: _Readings) -> dict[str, float]:
+def _listed_memory_mib(metrics: dict[str, Value]) -> Value:
+    """0 if unknown. Summed from rounded parts, it wobbles by a MiB, which is no change of inventory."""
+    total_mib = metrics.get("memory_total_mib", nan)
+    is_real = (total_mib > 50) & (total_mib <= METRICS["memory_total_mib"].maximum)
+    return choose(is_real, rounded(total_mib / 100) * 100, 0)
+
+
+def _metrics(places: _Places, readings: Sequence[Value]) -> dict[str, Value]:
     """Of several values for one metric, the first."""
-    values = {metric: value for at, metric in reversed(places) if (value := readings[at]) is not None}
-    for metric in _ZERO_IS_UNSUPPORTED:
-        if values.get(metric) == 0:
-            del values[metric]
+    values: dict[str, Value] = {}
+    for at, metric in reversed(places):
+        values[metric] = or_else(readings[at], values[metric]) if metric in values else readings[at]
+    for metric in _ZERO_IS_UNSUPPORTED.intersection(values):
+        values[metric] = choose(values[metric] == 0, nan, values[metric])
     free_mib, reserved_mib = values.pop("memory_free_mib", None), values.pop("memory_reserved_mib", 0)
     if free_mib is not None and "memory_used_mib" in values:
-        values.setdefault("memory_total_mib", values["memory_used_mib"] + free_mib + reserved_mib)
+        fill(values, "memory_total_mib", values["memory_used_mib"] + free_mib + or_else(reserved_mib, 0))
     for metric, fallback in FALLBACKS.items():
         if fallback in values:
-            values.setdefault(metric, values.pop(fallback))
+            fill(values, metric, values.pop(fallback))
     return values
 
 

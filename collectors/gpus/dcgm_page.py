@@ -8,12 +8,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
-from math import isfinite
+from math import isfinite, nan
 from typing import NamedTuple
 
 from collectors.gpus.amd_card import ENERGY_UJ
 from collectors.gpus.amd_series import amd_metric_of, amd_series_of
-from collectors.gpus.dcgm_card import Card, Series
+from collectors.gpus.dcgm_card import Series, card_of
 from collectors.gpus.reading import Device
 from schemas.events import MAX_GPUS_PER_NODE
 from schemas.metrics import BLANKS, BY_DCGM_FIELD, DCGM_SCALES, MAX_COUNT
@@ -40,7 +40,8 @@ _LABEL = re.compile(r'\b(\w+)="(.*?)"(?=\s*(?:,\s*\w+="|,?\s*$))')
 
 class Line(NamedTuple):
     series: Series
-    value: float | None
+    # NaN for a blank.
+    value: float
 
 
 def read_page(page: str, select: Callable[[list[Line]], list[Line]] = list) -> list[Device]:
@@ -54,10 +55,13 @@ def read_page(page: str, select: Callable[[list[Line]], list[Line]] = list) -> l
     for line in select(lines):
         if line.series.gpu in by_gpu or len(by_gpu) < MAX_GPUS_PER_NODE:
             by_gpu[line.series.gpu].append(line)
-    devices = (Card([each for each, _ in own]).device([value for _, value in own]) for own in by_gpu.values())
+    devices = (
+        card_of([each for each, _ in own]).device([value for _, value in own]) for own in by_gpu.values()
+    )
     return sorted(devices, key=lambda device: device.info.index or 0)
 
 
+@lru_cache(maxsize=1024)
 def metric_of(name: str) -> tuple[str, float] | None:
     """Our metric for an exporter's name, and the factor to our unit."""
     prefix = _PREFIX.match(name)
@@ -90,9 +94,9 @@ def blank_from(metric: str) -> int:
     return MAX_COUNT + 1 if metric in _WIDE else BLANKS[0]
 
 
-def _value(series: Series, text: str) -> float | None:
+def _value(series: Series, text: str) -> float:
     try:
         value = float(text)
     except ValueError:
-        return None
-    return round(value * series.factor, 2) if isfinite(value) and value < blank_from(series.metric) else None
+        return nan
+    return round(value * series.factor, 2) if isfinite(value) and value < blank_from(series.metric) else nan

@@ -5,8 +5,8 @@ from schemas.cluster import Problem
 from schemas.vendors import vendor_of
 
 # A powered GPU's energy counter always rises, and the exporter reads it every 30 s by default.
-_FROZEN_AFTER_S = 300
-FROZEN = f"has not changed for {_FROZEN_AFTER_S} s"
+FROZEN_AFTER_S = 300
+FROZEN = f"has not changed for {FROZEN_AFTER_S} s"
 
 
 class StalenessCheck:
@@ -25,7 +25,7 @@ class StalenessCheck:
             if energy_j := device.metrics.get("energy_j"):
                 last_j, since_s = before.get(gpu, (0, 0))
                 self._energy_since[gpu] = energy_j, since_s if energy_j == last_j else now_s
-                if now_s - self._energy_since[gpu][1] > _FROZEN_AFTER_S:
+                if now_s - self._energy_since[gpu][1] > FROZEN_AFTER_S:
                     cause, frozen = f"its energy counter {FROZEN}", frozen + 1
             elif not (device.metrics or device.slices or device.xid_marks):
                 cause = f"{vendor_of(device.info.model).exporter} has no value for it"

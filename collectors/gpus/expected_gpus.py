@@ -54,6 +54,10 @@ class ExpectedGpus:
             if info.id in since_s
         ]
 
+    def deadlines_s(self) -> list[float]:
+        """When the same reading would have another effect."""
+        return [since_s + _FORGET_AFTER_S for since_s in self._saved.missing_since_s.values()]
+
     def _remembered(self, present: set[str]) -> list[Device]:
         """If none of the saved GPUs is among those that answer, the disk is now in another machine."""
         moved = present and present.isdisjoint(info.id for info in self._saved.gpus)

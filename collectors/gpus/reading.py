@@ -1,10 +1,12 @@
 """One reading of a node's GPUs, in the same shape from either source."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from math import nan
 from typing import Protocol
 
 from msgspec import Struct
 
+from collectors.gpus.elementwise import Value, choose, highest, is_known, or_else
 from schemas.cluster import Problem
 from schemas.events import GpuInfo, Process, Samples, Slice
 
@@ -63,17 +65,25 @@ def as_samples(node: str, interval_ms: int, devices: list[Device]) -> Samples:
     )
 
 
-def fill_utilization(device: Device) -> None:
+def utilization_pct(metrics: Mapping[str, Value], slices: Sequence[Slice] = ()) -> Value:
     """MIG has no utilisation. Engine activity means the same, and a GPU works while any slice does."""
-    metrics = device.metrics
-    # Some exporters give a divided GPU a utilisation of 0, however busy it is.
-    if "utilization_pct" not in metrics or (device.slices and not metrics["utilization_pct"]):
-        metrics.pop("utilization_pct", None)
-        activity = _present(
-            each.get("engine_activity_pct") for each in (metrics, *(s.metrics for s in device.slices))
+    own_pct = metrics.get("utilization_pct", nan)
+    activity_pct = metrics.get("engine_activity_pct", nan)
+    if slices:
+        # Some exporters give a divided GPU a utilisation of 0, however busy it is.
+        own_pct = choose(own_pct == 0, nan, own_pct)
+        activity_pct = highest(
+            [activity_pct, *(each.metrics.get("engine_activity_pct", nan) for each in slices)]
         )
-        if activity:
-            metrics["utilization_pct"] = max(activity)
+    return or_else(own_pct, activity_pct)
+
+
+def fill_utilization(device: Device) -> None:
+    metrics = device.metrics
+    if is_known(found_pct := utilization_pct(metrics, device.slices)):
+        metrics["utilization_pct"] = found_pct
+    else:
+        metrics.pop("utilization_pct", None)
     if by_process := _present(each.utilization_pct for each in device.processes):
         metrics["process_utilization_pct"] = min(sum(by_process), 100)
 

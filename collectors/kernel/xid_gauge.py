@@ -48,6 +48,10 @@ class GaugeXids:
             if send and code in device.xid_marks
         ]
 
+    def deadlines_s(self) -> list[float]:
+        """When the same devices would have another effect."""
+        return [since_s + _GONE_AFTER_S for since_s in self._absent_since_s.values()]
+
     def _event(self, info: GpuInfo, code: int) -> Xid:
         # Old exporters give no bus id, and the event needs one. No real device has this domain.
         pci = info.pci or f"ffff:{(info.index or 0) % 256:02x}:00"

@@ -14,6 +14,7 @@ from collectors.prometheus.stretches import StretchLength
 from collectors.recordings.exporter.histories import USUAL_INTERVAL_MS
 from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.identity import HostIndex
+from collectors.recordings.sample_columns import SampleColumns
 from collectors.settings import USER_LABEL, PrometheusSettings
 from schemas.clock import HOUR_MS
 from schemas.errors import UserError
@@ -45,9 +46,12 @@ def cluster_name(label: str) -> str:
 class _Cluster(ClusterSeries):
     def __init__(self, api: PrometheusApi, user_label: str) -> None:
         self._events: list[Timed] = []
-        super().__init__(api, Scrapes(self._events.append, HostIndex(), is_endless=True), user_label)
+        super().__init__(api, Scrapes(self._keep, HostIndex(), is_endless=True), user_label)
         # The values of the cluster label that its series have had.
         self.labels: set[str] = set()
+
+    def _keep(self, item: Timed | SampleColumns) -> None:
+        self._events += (item,) if isinstance(item, Timed) else item.events()
 
     def take_events(self, stretch: range, counters: list[Stored]) -> list[Timed]:
         if not self._events:

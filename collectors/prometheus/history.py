@@ -19,7 +19,7 @@ from schemas.errors import UserError
 from schemas.text import clean_name, counted, listed
 
 _FIRST_STEPS, _LEAST_STEPS = 720, 4
-# At 16 bytes each.
+# At 8 bytes each, since series share their times.
 _POINTS_AT_ONCE = 10_000_000
 
 

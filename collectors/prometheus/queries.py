@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable
-from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -12,18 +11,22 @@ from numpy.typing import NDArray
 
 from collectors.gpus.amd_series import amd_matchers, is_amds
 from collectors.prometheus.api import PrometheusApi, Result
+from collectors.prometheus.read_ahead import answers
 from schemas.errors import UserError
 
 _MATCHER = re.compile(
     r'\s*([A-Za-z_]\w*)\s*(=~|!~|!=|=)\s*("(?:[^"\\]|\\.)*"|\'[^\']*\'|[^,\s"\']+)\s*(?:,|$)'
 )
 _ALLOCATION_LABEL = re.compile("(?:exported_)?(?:pod|namespace|container|hpc_job|job_(?:id|user|partition))")
+# An answer of this size takes the server longer to write than us to read.
+_MANY_POINTS = 100_000
 
-_decode_points = msgspec.json.Decoder(list[tuple[float, float]], strict=False).decode
+_decode_numbers = msgspec.json.Decoder(list[float]).decode
+_Points = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 
 class Stored(NamedTuple):
-    """One series. The series of one GPU share their `labels`, which must not be changed."""
+    """One series. Series share their labels and their arrays, which must not be changed."""
 
     name: str
     labels: dict[str, str]
@@ -66,19 +69,23 @@ def read_series(api: PrometheusApi, names: Iterable[str], match: list[str], stre
     """Each series's last sample in each step."""
     found: list[Stored] = []
     label_sets: dict[tuple[tuple[str, str], ...], dict[str, str]] = {}
-    for name in names:
-        only_amds = amd_matchers(name)
+    parser = _PointParser(stretch)
+
+    def ask(name: str) -> list[Result]:
         # A bare selector would repeat a series's last value for five minutes after it has ended.
-        query = f"last_over_time({name}{{{','.join([*match, *only_amds])}}}[{stretch.step}ms])"
+        query = f"last_over_time({name}{{{','.join([*match, *amd_matchers(name)])}}}[{stretch.step}ms])"
         # In a range, VictoriaMetrics replaces its last 30 s with the values before them.
         if len(stretch) == 1:
-            results = api.query(query, stretch[0])
-            times_ms = np.array(stretch, np.int64)
+            return api.query(query, stretch[0])
+        return api.query_range(query, stretch[0], stretch[-1], stretch.step)
+
+    for name, results in answers(names, ask, lambda results: len(results) * len(stretch) >= _MANY_POINTS):
+        only_amds = amd_matchers(name)
+        if len(stretch) == 1:
             values = np.array([float(each.value[1]) if each.value else np.nan for each in results])
-            points = [(times_ms, row) for row in values.reshape(-1, 1)]
+            points = [(parser.grid_ms, row) for row in values.reshape(-1, 1)]
         else:
-            results = api.query_range(query, stretch[0], stretch[-1], stretch.step)
-            points = list(map(_points, results))
+            points = list(map(parser.parse, results))
         for result, own in zip(results, points, strict=True):
             result.metric.pop("__name__", None)
             # Other exporters use some of AMD's names, and their targets are no GPU nodes.
@@ -88,11 +95,32 @@ def read_series(api: PrometheusApi, names: Iterable[str], match: list[str], stre
     return found
 
 
-def _points(result: Result) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    try:
-        pairs = _decode_points(result.values)
-    except msgspec.DecodeError:
-        # The only values that are not numbers in JSON's own spelling.
-        pairs = [(seconds, float(value)) for seconds, value in msgspec.json.decode(result.values)]
-    points = np.fromiter(chain.from_iterable(pairs), np.float64, 2 * len(pairs))
-    return (points[::2] * 1000).round().astype(np.int64), points[1::2].copy()
+class _PointParser:
+    """Series with the same times are given the same array."""
+
+    def __init__(self, stretch: range) -> None:
+        self.grid_ms = np.arange(stretch.start, stretch.stop, stretch.step, np.int64)
+        self._whole = len(stretch), stretch[0] / 1000, stretch[-1] / 1000
+        self._times_ms: dict[bytes, NDArray[np.int64]] = {}
+        self._last: tuple[bytes, _Points] | None = None
+
+    def parse(self, result: Result) -> _Points:
+        # Limits, sizes and error counts are mostly the same from one GPU to the next.
+        text = bytes(result.values)
+        if not self._last or text != self._last[0]:
+            self._last = text, self._parse(text)
+        return self._last[1]
+
+    def _parse(self, text: bytes) -> _Points:
+        try:
+            # One flat list takes half as long to decode as pairs with quoted values do.
+            numbers = _decode_numbers(b"[%b]" % text.translate(None, b'[]"'))
+        except msgspec.DecodeError:
+            # NaN and the infinities are not numbers in JSON's own spelling.
+            numbers = [float(each) for pair in msgspec.json.decode(text) for each in pair]
+        count = len(numbers) // 2
+        values = np.fromiter(numbers[1::2], np.float64, count)
+        if count and (count, numbers[0], numbers[-2]) == self._whole:
+            return self.grid_ms, values
+        times_ms = (np.fromiter(numbers[::2], np.float64, count) * 1000).round().astype(np.int64)
+        return self._times_ms.setdefault(times_ms.tobytes(), times_ms), values

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from collectors.gpus.dcgm_labels import host_names, scrape_target
 from collectors.prometheus.queries import Stored
-from collectors.recordings.exporter.histories import History
+from collectors.recordings.exporter.histories import History, all_times_ms, span_ms
 from collectors.recordings.identity import GpuPlacement, HostIndex, is_placeholder
 from collectors.recordings.tables.joining import nearest
 from schemas.clock import MINUTE_MS
@@ -39,7 +40,8 @@ def by_host(by_name: ByNode, index: HostIndex, files: Mapping[tuple[str, str], P
             origin,
             gpu if gpu.startswith("GPU-") else None,
             int(slot) if slot.isdecimal() else slot or None,
-            np.unique(np.concatenate([each.times_ms for each in own])),
+            *span_ms(own),
+            cache(partial(all_times_ms, own)),
             is_placeholder(name) or _says_only_localhost(own[0].series.labels),
         )
         for (name, origin, gpu, slot), own in by_gpu.items()
@@ -81,7 +83,7 @@ class OneJob:
     ) -> Iterator[tuple[str, History]]:
         """Other jobs fill in where the job with the most metrics has nothing, as when it has been renamed."""
         chosen, chosen_ms = self._chosen.get(gpu, (None, 0))
-        last_ms = {job: max(int(each.times_ms[-1]) for _, each in own) for job, own in by_job.items()}
+        last_ms = {job: span_ms(each for _, each in own)[1] for job, own in by_job.items()}
         # A short stretch may lie between two of the chosen job's scrapes.
         if chosen and chosen not in by_job and max(last_ms.values()) - chosen_ms <= _YET_TO_SCRAPE_MS:
             return
@@ -122,8 +124,11 @@ class Failures:
     def by_node(self, targets: Iterable[Stored], answered: ByNode) -> dict[str, set[int]]:
         spans: dict[Target, set[tuple[int, int, str]]] = defaultdict(set)
         for node, histories in answered.items():
-            for series, times_ms, _ in histories:
-                spans[target_of(series.labels)].add((int(times_ms[0]), int(times_ms[-1]), node))
+            for labels, times_ms in {
+                (id(series.labels), id(times_ms)): (series.labels, times_ms)
+                for series, times_ms, _ in histories
+            }.values():
+                spans[target_of(labels)].add((times_ms.item(0), times_ms.item(-1), node))
         failed_ms: dict[str, set[int]] = defaultdict(set)
         for target in targets:
             for node, time_ms in self._place(target, sorted(spans[target_of(target.labels)])):

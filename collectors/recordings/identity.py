@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import starmap
 from pathlib import Path
@@ -38,7 +38,10 @@ class GpuPlacement(NamedTuple):
     uuid: str | None
     # Its index or its bus id. A host has one GPU there at a time.
     slot: int | str | None
-    times_ms: NDArray[np.int64]
+    first_ms: int
+    last_ms: int
+    # All its times, which only GPUs that may be rivals need.
+    times_ms: Callable[[], NDArray[np.int64]]
     # The host gave no name of its own, so all new GPUs mean another host, and not a new board.
     is_anonymous: bool
 
@@ -59,7 +62,7 @@ def _is_made_up(name: str) -> bool:
 
 def _simultaneous(one: GpuPlacement, other: GpuPlacement) -> NDArray[np.bool_]:
     """For each sample of whichever has fewer, whether the other has a sample at the same time."""
-    few_ms, many_ms = sorted((one.times_ms, other.times_ms), key=len)
+    few_ms, many_ms = sorted((one.times_ms(), other.times_ms()), key=len)
     gap_ms = typical_gap_ms(np.diff(many_ms[:1000])) or _LONE_SAMPLE_GAP_MS
     return nearest(few_ms, many_ms)[1] < _SAME_MOMENT * gap_ms
 
@@ -82,7 +85,7 @@ class _Host:
 
     def add(self, placement: GpuPlacement) -> None:
         self.names[placement.name] = self.origins[placement.origin] = None
-        self.last_ms = max(self.last_ms, int(placement.times_ms[-1]))
+        self.last_ms = max(self.last_ms, placement.last_ms)
         if placement.uuid:
             self.current.setdefault(placement.uuid, []).append(placement)
             if placement.slot is not None:
@@ -166,7 +169,7 @@ class HostIndex:
             host = self._by_uuid.get(_uuid_key(each))
             sources[each.name, each.origin, host if host and each.name in host.names else None].append(at)
         groups = [
-            (host is None, min(int(placements[at].times_ms[0]) for at in group), group)
+            (host is None, min(placements[at].first_ms for at in group), group)
             for (_, _, host), source in sources.items()
             for turn in (_turns(placements, source) if placements[source[0]].is_anonymous else [source])
             for group in self._without_conflicts(placements, turn)
@@ -237,7 +240,7 @@ def _may_be_renamed(host: _Host, group: list[GpuPlacement], shared_gpus: int) ->
         return False
     if _is_made_up(group[0].name) or all(map(_is_made_up, host.names)):
         return True
-    gap_ms = min(int(each.times_ms[0]) for each in group) - host.last_ms
+    gap_ms = min(each.first_ms for each in group) - host.last_ms
     return gap_ms <= _RENAME_MS and 2 * shared_gpus > len(host.uuids_by_slot)
 
 
@@ -245,11 +248,11 @@ def _turns(placements: Sequence[GpuPlacement], source: list[int]) -> list[list[i
     """Splits the placements wherever every GPU ends before the next GPUs begin."""
     turns: list[list[int]] = []
     end_ms = 0
-    for at in sorted(source, key=lambda at: placements[at].times_ms[0]):
-        if not turns or placements[at].times_ms[0] > end_ms + _ROWS_SPREAD_MS:
+    for at in sorted(source, key=lambda at: placements[at].first_ms):
+        if not turns or placements[at].first_ms > end_ms + _ROWS_SPREAD_MS:
             turns.append([])
         turns[-1].append(at)
-        end_ms = max(end_ms, int(placements[at].times_ms[-1]))
+        end_ms = max(end_ms, placements[at].last_ms)
     return [sorted(turn) for turn in turns]
 
 

@@ -1,20 +1,28 @@
 """Reads what `warpvane collect --output` wrote, and keeps such events until they can be played in order."""
 
 import re
-import tempfile
-import weakref
-from array import array
 from collections import Counter
-from collections.abc import Iterator
 
 import msgspec
-import numpy as np
 
-from collectors.recordings.tables.rows import spill
+from collectors.recordings.sample_columns import SampleColumns
 from collectors.recordings.text_file import TextFile
+from collectors.recordings.timeline import Timeline
 from schemas.clock import MAX_TIME_MS
 from schemas.cluster import ClusterState, Problem
-from schemas.events import Event, GpuInfo, Inventory, Message, RecordingEnded, Samples, Status, Timed, Xid
+from schemas.events import (
+    Event,
+    GpuInfo,
+    Inventory,
+    Message,
+    Record,
+    RecordingEnded,
+    Samples,
+    Status,
+    Timed,
+    Xid,
+    as_version_1,
+)
 
 _BLOCK_BITS = 1024
 _RUN_KEY = re.compile(r'\s*(?:[\[{].*)?"collector_run"\s*:')
@@ -28,8 +36,6 @@ class _Line(msgspec.Struct):
 
 # Tools that a file has passed through may have turned 5 into 5.0 or "5".
 _decode_line = msgspec.json.Decoder(_Line, strict=False).decode
-_encode_spilled = msgspec.msgpack.Encoder().encode
-_decode_spilled = msgspec.msgpack.Decoder(Timed).decode
 
 
 def is_collected(file: TextFile) -> bool:
@@ -51,12 +57,11 @@ class Collected:
         self.nodes: set[str] = set()
         self._collector_nodes: set[str] = set()
         self.saw_cluster_state = False
-        self._times_ms, self._seqs, self._offsets = array("q"), array("q"), array("q", [0])
+        self.span_ms: list[int] = []
         # A bit for each sequence number, in blocks.
         self._seen: Counter[tuple[str, str, int]] = Counter()
         self._noted_ms: dict[tuple[str, str, type], int] = {}
-        self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - the events may be read back several times
-        weakref.finalize(self, self._spill.close)
+        self.timeline = Timeline()
 
     @property
     def xids(self) -> list[Xid]:
@@ -69,10 +74,6 @@ class Collected:
                 last_seqs[xid.node, xid.boot_id] = xid.log_seq
             kept.append(xid)
         return kept
-
-    @property
-    def span_ms(self) -> list[int]:
-        return [min(self._times_ms), max(self._times_ms)] if self._times_ms else []
 
     def read(self, file: TextFile) -> None:
         if re.match(r"\s*(\[\s*({|$)|{\s*$)", file.head[0][1]):
@@ -90,21 +91,21 @@ class Collected:
                 file.skip(number, str(error))
                 continue
             has_message = True
-            if self._is_new(line.message):
-                message = line.message
-                self.add(Timed(line.time_ms, message.event, message.age_ms), message.seq)
-                if isinstance(message.event, Samples):
-                    self._collector_nodes.add(message.event.node)
+            for time_ms, message in as_version_1(Record(line.time_ms, line.message)):
+                if self._is_new(message):
+                    self.add(Timed(time_ms, message.event, message.age_ms), message.seq)
+                    if isinstance(message.event, Samples):
+                        self._collector_nodes.add(message.event.node)
         if not has_message:
             raise file.error(f"no line is a collector's message; {file.first_skip}")
 
-    def add(self, timed: Timed, seq: int = 0) -> None:
-        """Events of one time are played by `seq`, and then as they were added."""
-        self._note(timed.event, timed.time_ms)
-        spill(self._spill, packed := _encode_spilled(timed))
-        self._times_ms.append(timed.time_ms)
-        self._seqs.append(seq)
-        self._offsets.append(self._offsets[-1] + len(packed))
+    def add(self, item: Timed | SampleColumns, seq: int = 0) -> None:
+        if isinstance(item, Timed):
+            self._note(item.event, item.time_ms)
+        else:
+            # A single reading of the same GPUs comes before and after.
+            self.samples += len(item.times_ms) * len(item.gpus)
+        self.timeline.add(item, seq)
 
     def last(self, node: str, gpu: str) -> dict[str, float | None]:
         if not (event := self._last.get((node, gpu))):
@@ -127,6 +128,8 @@ class Collected:
         return self._noted_ms[key] == time_ms
 
     def _note(self, event: Event, time_ms: int) -> None:
+        first_ms, last_ms = self.span_ms or (time_ms, time_ms)
+        self.span_ms = [min(first_ms, time_ms), max(last_ms, time_ms)]
         match event:
             case Inventory():
                 latest = (info for info in event.gpus if self._is_latest(event, info.id, time_ms))
@@ -154,8 +157,3 @@ class Collected:
     def saw_kernel_log(self) -> bool:
         blind = {node for node, kind, _ in self.problems if kind == "kernel_log_unreadable"}
         return bool(self._xids or self._collector_nodes - blind - self._nodes_without_log)
-
-    def events(self) -> Iterator[Timed]:
-        for position in np.lexsort((self._seqs, self._times_ms)).tolist():
-            self._spill.seek(self._offsets[position])
-            yield _decode_spilled(self._spill.read(self._offsets[position + 1] - self._offsets[position]))

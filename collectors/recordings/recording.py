@@ -1,11 +1,14 @@
 """Reads a set of files to the end, so that any fault in them shows before anything is evaluated or sent."""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from math import isnan
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from collectors.recordings.exporter.scrapes import Scrapes
 from collectors.recordings.formats import KERNEL_LOG, Source, Stores
@@ -17,7 +20,9 @@ from collectors.recordings.kernel_logs.reader import KernelLog, KernelLogReader
 from collectors.recordings.kernel_logs.timestamps import StampReader
 from collectors.recordings.nvidia_smi.recognition import SmiText
 from collectors.recordings.options import ReadOptions
+from collectors.recordings.sample_columns import Blocking
 from collectors.recordings.tables.events import node_events
+from collectors.recordings.tables.gpu_rows import METRICS
 from collectors.recordings.tables.node_rows import arrange_rows, nodes_of_gpus
 from collectors.recordings.text_file import FileError, NoMetricError
 from collectors.recordings.unknown import why_unknown
@@ -69,8 +74,8 @@ class Recording:
         self._read(inputs, hosts, stores)
         if history:
             history(scrapes, warn)
-        self._rows = rows = store.finish(warn)
-        table_ms = [int(rows.time_ms.min()), int(rows.time_ms.max())] if store.count else []
+        self._rows = rows = store.finish(self._table_rows, warn)
+        table_ms = [end_ms for own in rows.by_gpu.values() for end_ms in (own.first_ms, own.last_ms)]
         self._sampled_ms = [*table_ms, *collected.span_ms, *saved.span_ms]
         logs = list(self._read_logs(inputs, stores.possible_logs))
         if not (self._sampled_ms or logs):
@@ -79,9 +84,10 @@ class Recording:
         hosts.settle({gpu.host for gpu in store.gpus} | collected.nodes | saved.nodes, logs)
         saved.play(scrapes, hosts.only_node)
         scrapes.close()
+        collected.timeline.flush()
 
         self.samples = store.samples + collected.samples
-        self.metrics = set(rows.names[:-1]) | collected.metrics
+        self.metrics = set(rows.metrics) | collected.metrics
         self.has_logs = (
             any(log.is_the_kernels for _, log in logs) or collected.saw_kernel_log or scrapes.has_xid_gauge
         )
@@ -89,9 +95,9 @@ class Recording:
         self.has_cluster_state = collected.saw_cluster_state
         self.skipped_lines = sum(file.skipped_lines for file in self._files)
         # Where there is one table and nothing else, nothing can follow its end.
-        files = list(self._table_rows.values()) if len(inputs) > 1 or logs else []
-        names = nodes_of_gpus(store, rows, self._table_rows, hosts.only_node, index)
-        self._nodes = dict(arrange_rows(store, rows, names, files, warn))
+        may_end_early = len(inputs) > 1 or bool(logs)
+        names = nodes_of_gpus(store, rows, hosts.only_node, index)
+        self._nodes = dict(arrange_rows(store, rows, names, may_end_early, warn))
         self.gpus = [*self._gpus()]
         end_ms = max(self._sampled_ms, default=None)
 
@@ -113,8 +119,8 @@ class Recording:
         for (node, gpu), info in self._collected.infos.items():
             yield RecordedGpu(node, info, self._collected.last(node, gpu))
         for node, own in self._nodes.items():
-            for number, row in own.last_rows.items():
-                last = zip(self._rows.names[:-1], self._rows.values[row].tolist(), strict=False)
+            for number, span in own.spans.items():
+                last = zip(self._rows.metrics, self._rows.array[span[-1]][METRICS].tolist(), strict=True)
                 info = self._store.gpus[number].info
                 yield RecordedGpu(node, info, {name: None if isnan(value) else value for name, value in last})
 
@@ -129,14 +135,18 @@ class Recording:
         """The same for the same files and options, so that an interrupted replay can be taken up again."""
         return "recording-" + digest([file.digest for file in self._files], repr(self._options), *self._nodes)
 
-    def records(self) -> Iterator[Record]:
-        tables = [
-            node_events(self._store, self._rows, node, own.order, own.interval_ms, own.stops)
-            for node, own in self._nodes.items()
+    def records(self, window_s: int | None = None, lateness_s: int = 0) -> Iterator[Record]:
+        """With `window_s`, a node's readings of one window come as a block where they can."""
+        log_lines_ms = np.sort(np.array([each.time_ms for each in self._log_events], np.int64))
+        blocking = Blocking(window_s * 1000, lateness_s * 1000, log_lines_ms) if window_s else None
+        sources: list[Iterable[Timed]] = [
+            node_events(self._store, self._rows, node, own, blocking) for node, own in self._nodes.items()
         ]
-        merged: Iterator[Timed] = heapq.merge(
-            *tables, self._collected.events(), self._log_events, key=lambda event: event.time_ms
-        )
+        if self._collected.span_ms:
+            sources.append(self._collected.timeline.events(blocking))
+        if self._log_events:
+            sources.append(self._log_events)
+        merged = sources[0] if len(sources) == 1 else heapq.merge(*sources, key=itemgetter(0))
         return as_recording(merged, self.collector_run)
 
     def _without_snapshots(self, inputs: list[Input]) -> Iterator[Input]:

@@ -1,5 +1,6 @@
 """Opens a file as lines of text, however it was compressed, encoded or cut off."""
 
+import codecs
 import gzip
 import hashlib
 import io
@@ -12,7 +13,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import webencodings
 
@@ -30,6 +31,7 @@ NO_ROWS = "there is a header but no rows"
 _SNIFF_BYTES = 1 << 16
 # Small, since what has been read ahead counts as unpacked, and so delays a refusal.
 _BUFFER_BYTES = 1 << 13
+_PASSAGE_BYTES = 1 << 17
 _ANY_COMPRESSION_CHARS = 8 << 20
 # An empty line takes as long to read as a short one.
 _LEAST_LINE_CHARS = 16
@@ -57,6 +59,18 @@ class NotTextError(FileError):
 
 class NoMetricError(FileError):
     """It is well formed, but has nothing that the detectors read."""
+
+
+class Passage(NamedTuple):
+    """Whole lines, of which the first has this number. Only a file's last line can lack its newline."""
+
+    number: int
+    text: str
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Every line that isn't blank, with its number."""
+        numbered = enumerate(io.StringIO(self.text, newline="\n"), self.number)
+        return ((number, line) for number, line in numbered if not line.isspace())
 
 
 class _Metered(io.RawIOBase):
@@ -102,7 +116,8 @@ class TextFile:
     def head(self) -> list[tuple[int, str]]:
         if self._head is None:
             self._open()
-            self._head = list(islice(self._rest, HEAD_LINES))
+            self._head = []
+            self.extend_head(HEAD_LINES)
         return self._head
 
     @property
@@ -110,7 +125,7 @@ class TextFile:
         return "".join(line for _, line in self.head)
 
     def extend_head(self, lines: int) -> None:
-        self.head.extend(islice(self._rest, max(lines - len(self.head), 0)))
+        self.head.extend(islice(self._after_head, max(lines - len(self.head), 0)))
 
     def release(self) -> None:
         """Closes the file until it is next read, so that a large folder needs few open. A pipe stays open."""
@@ -151,6 +166,13 @@ class TextFile:
         self.modified_ms = int((path.stat().st_mtime if self._can_reopen else time.time()) * 1000)
         self._metered = _Metered(self._file, self._report_progress)
         self._rest = self._read()
+        self._passages_of_head: list[Passage] = []
+        self._after_head = self._read_head()
+
+    def _read_head(self) -> Iterator[tuple[int, str]]:
+        for passage in self._rest:
+            self._passages_of_head.append(passage)
+            yield from passage.lines()
 
     @property
     def digest(self) -> str:
@@ -181,10 +203,13 @@ class TextFile:
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Every line that isn't blank, with its number. Only a last line can lack its newline."""
-        head = self.head
-        return chain(head, self._rest)
+        return chain.from_iterable(map(Passage.lines, self.passages()))
 
-    def _read(self) -> Generator[tuple[int, str], None, None]:
+    def passages(self) -> Iterator[Passage]:
+        """The same text as `lines` gives, many lines at a time."""
+        return chain(self._passages_of_head, self._rest) if self.head else iter(())
+
+    def _read(self) -> Generator[Passage, None, None]:
         try:
             with self._file:
                 yield from self._split(self._decode())
@@ -195,7 +220,7 @@ class TextFile:
         except (OSError, zlib.error) as error:
             raise self.error(f"can't be read: {error}") from error
 
-    def _decode(self) -> io.TextIOWrapper:
+    def _decode(self) -> Iterator[str]:
         stream: io.BufferedReader | gzip.GzipFile = io.BufferedReader(self._metered, _BUFFER_BYTES)
         if stream.peek(2).startswith(b"\x1f\x8b"):
             # Not xopen, which loses the last lines of a file that a crash cut short.
@@ -207,17 +232,19 @@ class TextFile:
             if start.startswith(magic):
                 raise NotTextError(f"{self.name}: this is {what}")
         _, encoding = webencodings.decode(start, "utf-8")
-        return io.TextIOWrapper(stream, encoding.name, errors="replace")
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding.name)("replace"), True)
+        # One read at a time, so that an error loses nothing that came before it.
+        while data := stream.read1(_PASSAGE_BYTES):
+            yield decoder.decode(data)
+        yield decoder.decode(b"", final=True)
 
-    def _split(self, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
-        number = total_chars = 0
-        while line := text.readline(MAX_LINE_CHARS):
-            number += 1
-            total_chars += max(len(line), _LEAST_LINE_CHARS)
-            if "\0" in line:
-                # A crash or a log rotation leaves runs of NUL where data was never written.
-                line = line.replace("\0", "")
-            if len(line) == MAX_LINE_CHARS:
+    def _split(self, parts: Iterator[str]) -> Iterator[Passage]:
+        number, total_chars, begun = 1, 0, ""
+        for part in parts:
+            # A crash or a log rotation leaves runs of NUL where data was never written.
+            text, lines = begun + part.replace("\0", ""), part.count("\n")
+            total_chars += max(len(part), lines * _LEAST_LINE_CHARS)
+            if (text.index("\n") + 1 if lines else len(text)) >= MAX_LINE_CHARS:
                 raise self.error(f"line {number} is longer than the limit of {MAX_LINE_CHARS:,} characters")
             if total_chars > MAX_TEXT_CHARS:
                 raise self.error(f"holds more than the limit of {MAX_TEXT_CHARS >> 30} GiB of text")
@@ -225,8 +252,16 @@ class TextFile:
                 raise self.error(
                     f"grows past the limit of {MAX_COMPRESSION} times its size; unpack it if you trust it"
                 )
-            # A byte-order mark, and what a copy from a web page or from a terminal leaves behind.
-            if not line.isascii() or "\x1b" in line:
-                line = _COLOUR.sub("", line).replace("\ufeff", "").replace("\xa0", " ")
-            if line and not line.isspace():
-                yield number, line
+            begun = text[(end := text.rfind("\n") + 1) :]
+            if lines:
+                yield Passage(number, _cleaned(text[:end]))
+            number += lines
+        if begun := _cleaned(begun):
+            yield Passage(number, begun)
+
+
+def _cleaned(text: str) -> str:
+    """Without a byte-order mark, and what a copy from a web page or from a terminal leaves behind."""
+    if text.isascii() and "\x1b" not in text:
+        return text
+    return _COLOUR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")

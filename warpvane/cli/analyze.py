@@ -34,6 +34,9 @@ from warpvane.cli.shared.recordings import (
 )
 from warpvane.reports import analysis, terminal
 
+# Charts have no windows, so their blocks may be long.
+_CHARTED_S = 3600
+
 
 def analyze(
     files: Annotated[
@@ -97,7 +100,8 @@ def analyze(
         settings.kubernetes.user_label,
     ) as source:
         recording = read_files(files, options, source, notes)
-    records = with_progress("Judging", recording.records(), recording.span_ms)
+    blocks = recording.records(settings.detection.window_s, settings.detection.lateness_s)
+    records = with_progress("Judging", blocks, recording.span_ms)
     result, dropped = analysis.analyze(recording, records, cluster, settings, runner)
     for reason, count in dropped.items():
         effect = "counted once" if reason == "repeated" else "not judged"
@@ -110,7 +114,7 @@ def analyze(
         asked = f"Prometheus ({', '.join(match)})" if match else "Prometheus"
         sources = [*([asked] if prometheus_url else []), *(_short_name(file) for file in files)]
         infos = [(node, info) for node, info, _ in recording.gpus]
-        with closing(with_progress("Charting", recording.records(), recording.span_ms)) as again:
+        with closing(with_progress("Charting", recording.records(_CHARTED_S), recording.span_ms)) as again:
             page = render_report(result, recording.span_ms, sources, notes, infos, again)
         write_page(html, page)
     if as_json:

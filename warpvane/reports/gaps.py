@@ -8,7 +8,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from schemas.clock import to_datetime
-from schemas.events import GpuInfo, Inventory, Record, Samples
+from schemas.events import GpuInfo, Inventory, Record, SampleBlock, Sampled
 from schemas.incidents import GpuRef, name_gpus
 from stream_jobs.pipeline.fleet.last_samples import is_unbroken
 
@@ -34,7 +34,7 @@ class Gap(Struct, frozen=True):
 @dataclass
 class _Node:
     infos: dict[str, GpuInfo] = field(default_factory=dict)
-    last: Samples | None = None
+    last: Sampled | None = None
     last_ms: int = 0
     # When each GPU that the last sample left out was last read.
     absent_ms: dict[str, int] = field(default_factory=dict)
@@ -48,15 +48,18 @@ class GapFinder:
     def watching(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
             event = record.message.event
-            if isinstance(event, Samples):
-                self._note(self._nodes[event.node], event, record.time_ms - record.message.age_ms)
+            if isinstance(event, Sampled):
+                time_ms = record.time_ms - record.message.age_ms
+                first_ms = time_ms - event.ages_ms[0] if type(event) is SampleBlock else time_ms
+                self._note(self._nodes[event.node], event, first_ms, time_ms)
             elif isinstance(event, Inventory):
                 self._nodes[event.node].infos = {each.id: each for each in event.gpus}
             yield record
 
-    def _note(self, node: _Node, event: Samples, time_ms: int) -> None:
+    def _note(self, node: _Node, event: Sampled, time_ms: int, last_ms: int) -> None:
+        """A block is within one window, so it has no gap between `time_ms` and `last_ms`."""
         if before := node.last:
-            if time_ms <= node.last_ms:
+            if last_ms <= node.last_ms:
                 return
             if not is_unbroken(time_ms - node.last_ms, event.interval_ms):
                 self._found.append(Gap(event.node, (), to_datetime(node.last_ms), to_datetime(time_ms)))
@@ -64,7 +67,7 @@ class GapFinder:
                 self._found += _gaps_of(node, event, event.gpus, time_ms)
                 node.absent_ms |= dict.fromkeys(before.gpus, node.last_ms)
                 node.absent_ms = {id: ms for id, ms in node.absent_ms.items() if id not in event.gpus}
-        node.last, node.last_ms = event, time_ms
+        node.last, node.last_ms = event, last_ms
 
     def gaps(self) -> list[Gap]:
         """In order of time."""
@@ -77,7 +80,7 @@ class GapFinder:
         return sorted([*self._found, *unended], key=lambda gap: (gap.since, gap.node))
 
 
-def _gaps_of(node: _Node, event: Samples, ids: Iterable[str], until_ms: int) -> list[Gap]:
+def _gaps_of(node: _Node, event: Sampled, ids: Iterable[str], until_ms: int) -> list[Gap]:
     """The gaps of the GPUs that were absent until `until_ms`. A card that is no longer listed was pulled."""
     alike: dict[int, list[GpuRef]] = defaultdict(list)
     for id in ids:

@@ -1,99 +1,91 @@
 """Sorts the rows of all tables by node and time, and fills in what only all of a node's rows can tell."""
 
-from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from collectors.recordings.identity import GpuPlacement, HostIndex, is_placeholder
-from collectors.recordings.tables.events import recording_stops, sampling_interval_ms
-from collectors.recordings.tables.joining import Joiner
-from collectors.recordings.tables.rows import NOT_RECORDED, Rows, RowStore, too_many_gpus
+from collectors.recordings.tables.events import MISSED_SAMPLES, NodeRows, median_gap_ms
+from collectors.recordings.tables.gpu_rows import METRICS, NUMBER, TIME, GpuRows, Rows, count_until, in_order
+from collectors.recordings.tables.joining import files_to_join, joined
+from collectors.recordings.tables.rows import RowStore, too_many_gpus
 from collectors.recordings.tables.runs import infer_runs
 from schemas.events import MAX_GPUS_PER_NODE
 from schemas.text import counted
 
 
-class NodeRows(NamedTuple):
-    order: NDArray[np.intp]
-    interval_ms: int
-    stops: list[tuple[int, int]]
-    # By GPU.
-    last_rows: dict[int, int]
-
-
-def nodes_of_gpus(
-    store: RowStore, rows: Rows, files: dict[Path, range], unnamed_node: str, index: HostIndex
-) -> list[str]:
-    """`files` has each file's rows, in order."""
+def nodes_of_gpus(store: RowStore, rows: Rows, unnamed_node: str, index: HostIndex) -> list[str]:
     names = [gpu.host or unnamed_node for gpu in store.gpus]
-    paths, starts = list(files), [span.start for span in files.values()]
-    order = np.argsort(rows.gpu, kind="stable")
     placements = {}
-    for gpu, own in enumerate(np.split(order, np.cumsum(np.bincount(rows.gpu))[:-1])):
-        if len(own):
-            name, info = names[gpu], store.gpus[gpu].info
-            anonymous = is_placeholder(name)
-            # Each container on a host counts its GPUs from 0, so the bus id is the surer where there is one.
-            slot = info.pci if info.index is None or (info.pci and not anonymous) else info.index
-            uuid = info.uuid if info.uuid and info.uuid.startswith("GPU-") else None
-            path = paths[bisect_right(starts, int(own[0])) - 1]
-            placements[gpu] = GpuPlacement(name, path, uuid, slot, np.sort(rows.time_ms[own]), anonymous)
+    for gpu, own in rows.by_gpu.items():
+        name, info = names[gpu], store.gpus[gpu].info
+        anonymous = is_placeholder(name)
+        # Each container on a host counts its GPUs from 0, so the bus id is the surer where there is one.
+        slot = info.pci if info.index is None or (info.pci and not anonymous) else info.index
+        uuid = info.uuid if info.uuid and info.uuid.startswith("GPU-") else None
+        path, times_ms = rows.files[min(own.files)].path, cache(partial(rows.times_ms, own))
+        placements[gpu] = GpuPlacement(name, path, uuid, slot, own.first_ms, own.last_ms, times_ms, anonymous)
     placed = dict(zip(placements, index.place(list(placements.values())), strict=True))
     return [placed.get(gpu, name) for gpu, name in enumerate(names)]
 
 
 def arrange_rows(
-    store: RowStore, rows: Rows, names: list[str], files: list[range], warn: Callable[[str], None]
+    store: RowStore, rows: Rows, names: list[str], may_end_early: bool, warn: Callable[[str], None]
 ) -> Iterator[tuple[str, NodeRows]]:
-    """`names` has each GPU's node, and `files` the rows of each file that may end before the recording."""
+    """`names` has each GPU's node. `may_end_early` says whether a file may end before the recording."""
     # A file that names no host may turn out to be of the same GPUs as one that does.
     firsts: dict[tuple[str, str], int] = {}
-    same = [firsts.setdefault((name, store.gpus[gpu].info.id), gpu) for gpu, name in enumerate(names)]
-    if len(firsts) < len(same):
-        rows.gpu[:] = np.array(same)[rows.gpu]
-    nodes, node_of_gpu = np.unique(names, return_inverse=True)
-    order = np.lexsort((rows.time_ms, node_of_gpu[rows.gpu]))
-    stops = np.cumsum(np.bincount(node_of_gpu[rows.gpu], minlength=len(nodes)))
-    ends = [(span, int(rows.time_ms[span.start : span.stop].max())) for span in files]
-    starts = np.array([span.start for span in files])
-    joiner = Joiner(rows, files)
-    for node, own in zip(nodes.tolist(), np.split(order, stops[:-1]), strict=False):
-        gpus = rows.gpu[own]
-        numbers = sorted(np.unique(gpus).tolist(), key=lambda gpu: store.gpus[gpu].info.index or 0)
-        if len(numbers) > MAX_GPUS_PER_NODE:
+    parts: dict[str, dict[int, list[GpuRows]]] = defaultdict(lambda: defaultdict(list))
+    for gpu, name in enumerate(names):
+        first = firsts.setdefault((name, store.gpus[gpu].info.id), gpu)
+        if gpu in rows.by_gpu:
+            parts[name][first].append(rows.by_gpu[gpu])
+    for node, own in sorted(parts.items()):
+        if len(own) > MAX_GPUS_PER_NODE:
             raise too_many_gpus()
-        joined = {gpu: joiner.join(own[gpus == gpu]) for gpu in numbers}
-        by_gpu = {gpu: _without_copies(rows, its) for gpu, its in joined.items()}
-        if not by_gpu:
-            continue
-        distinct, kept = (sum(map(len, each.values())) for each in (joined, by_gpu))
-        if distinct < len(own):
+        dropped: Counter[str] = Counter()
+        numbers = sorted(own, key=lambda gpu: (store.gpus[gpu].info.index or 0, gpu))
+        by_gpu = {gpu: _united(rows, own[gpu], dropped) for gpu in numbers}
+        if dropped["joined"]:
             warn(f"{node}: files with different metrics of the same GPUs were joined by time")
-        if kept < distinct:
-            warn(f"{node}: {counted(distinct - kept, 'repeated row')} counted once")
-        if kept < len(own):
-            own = own[np.isin(own, np.concatenate(list(by_gpu.values())))]
-        unowned = {
-            gpu: left for gpu, its in by_gpu.items() if len(left := its[rows.allocation[its] == NOT_RECORDED])
-        }
-        infer_runs(store, rows, node, unowned)
-        interval_ms = sampling_interval_ms(rows, by_gpu)
-        own_ends = (
-            [ends[at - 1] for at in np.unique(np.searchsorted(starts, own, side="right"))] if files else []
-        )
-        last_rows = {gpu: int(its[-1]) for gpu, its in by_gpu.items()}
-        yield (
-            node,
-            NodeRows(own, interval_ms, recording_stops(rows, by_gpu, own_ends, interval_ms), last_rows),
-        )
+        if dropped["repeated"]:
+            warn(f"{node}: {counted(dropped['repeated'], 'repeated row')} counted once")
+        spans = {gpu: its.span for gpu, its in by_gpu.items()}
+        infer_runs(store, rows, node, spans)
+        interval_ms = median_gap_ms(sum((its.gaps_ms for its in by_gpu.values()), Counter())) or 1000
+        stops = sorted(_stops(rows, by_gpu, interval_ms)) if may_end_early else []
+        yield node, NodeRows(spans, interval_ms, stops)
 
 
-def _without_copies(rows: Rows, own: NDArray[np.intp]) -> NDArray[np.intp]:
+def _united(rows: Rows, parts: list[GpuRows], dropped: Counter[str]) -> GpuRows:
+    """One GPU's rows, each once. They come into memory only if some must be moved or left out."""
+    groups = files_to_join(rows, {file for part in parts for file in part.files})
+    if len(parts) == 1 and not groups and not parts[0].gaps_ms[0]:
+        return parts[0]
+    every = in_order(np.concatenate([rows.array.read(part.span) for part in parts]))
+    distinct = joined(rows, every, groups) if groups else every
+    kept = _without_copies(distinct)
+    dropped.update(joined=len(every) - len(distinct), repeated=len(distinct) - len(kept))
+    return rows.survey(rows.array.append(kept))
+
+
+def _without_copies(own: NDArray[np.float64]) -> NDArray[np.float64]:
     """Exports that overlap hold some of a GPU's rows twice."""
-    later = np.flatnonzero(np.diff(rows.time_ms[own]) == 0) + 1
-    same = np.isclose(rows.values[own[later]], rows.values[own[later - 1]], equal_nan=True).all(axis=1)
-    return np.delete(own, later[same])
+    later, values = np.flatnonzero(np.diff(own[:, TIME]) == 0) + 1, own[:, METRICS.start :]
+    same = np.isclose(values[later], values[later - 1], equal_nan=True).all(axis=1)
+    return np.delete(own, later[same], axis=0)
+
+
+def _stops(rows: Rows, by_gpu: dict[int, GpuRows], interval_ms: int) -> Iterator[tuple[int, int]]:
+    """When each GPU's rows stop only because their file does."""
+    slack_ms = MISSED_SAMPLES * interval_ms
+    for gpu, own in by_gpu.items():
+        for file in (rows.files[at] for at in own.files):
+            after = count_until(rows.array, own.span, file.end_ms)
+            goes_on = after < len(own.span) and rows.array[own.span[after]][TIME] <= file.end_ms + slack_ms
+            last = rows.array[own.span[after - 1]]
+            if int(last[NUMBER]) in file.rows and last[TIME] >= file.end_ms - slack_ms and not goes_on:
+                yield int(last[TIME]), gpu

@@ -1,10 +1,13 @@
 """Reads a table into the row store, says how it was understood, and counts the lines that don't fit."""
 
 import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import dropwhile, islice, repeat
+from itertools import islice, repeat
 from typing import cast, get_args
+
+import numpy as np
 
 from collectors.kernel.driver_messages import pci_address
 from collectors.recordings.options import ReadOptions
@@ -28,7 +31,7 @@ from collectors.recordings.tables.unreadable_gpus import (
     gpu_without_handle,
     may_report_fault,
 )
-from collectors.recordings.text_file import NO_ROWS, NoMetricError, TextFile
+from collectors.recordings.text_file import NO_ROWS, NoMetricError, Passage, TextFile
 from collectors.recordings.unknown import HOW_TO_RECORD
 from schemas.cluster import WorkloadClass
 from schemas.errors import UserError
@@ -39,7 +42,8 @@ from schemas.text import clean_name, listed, qualified
 
 _WITH_UNIT = re.compile(r"[\d.]+ ?(?:%|W|MiB|MHz)")
 _INSTANCE_ROW = re.compile(r"\bGPU-C?I \d")
-_LINES_AT_ONCE = 256
+# Where a passage has a line that needs a closer look, its other lines are tried so many at a time.
+_LINES_AT_ONCE = 128
 
 
 class TableReader:
@@ -57,17 +61,12 @@ class TableReader:
 
     def read(self, header: Header, host: str) -> None:
         """`host` is for rows that name none."""
-        file, previous = self._file, ""
+        file, self._previous = self._file, ""
         self._host, self._last_header_line = host, header.line
         try:
             self._use(header, header.sample(file.head))
-            lines = dropwhile(lambda each: each[0] <= header.line, file.lines())
-            while some := list(islice(lines, _LINES_AT_ONCE)):
-                if not self._read_plain([line for _, line in some]):
-                    for number, line in some:
-                        self._read_line(number, line, previous)
-                        previous = line
-                previous = some[-1][1]
+            for passage in file.passages():
+                self._read_passage(passage, header.line)
                 if self._writer.rows > file.skipped_lines:
                     self._check_times()
             self._finish_header()
@@ -85,6 +84,16 @@ class TableReader:
             self._warn("rows of MIG instances are passed over, and their GPUs are judged whole")
         if self._partition_rows:
             self._warn("each GPU is judged whole, by its first partition's row")
+
+    def _read_passage(self, passage: Passage, header_line: int) -> None:
+        if passage.number > header_line and self._read_plain(passage.text):
+            return
+        lines = (each for each in passage.lines() if each[0] > header_line)
+        while some := list(islice(lines, _LINES_AT_ONCE)):
+            if not self._read_plain("".join([line for _, line in some])):
+                for number, line in some:
+                    self._read_line(number, line, self._previous)
+                    self._previous = line
 
     def _check_times(self) -> None:
         """Runs after the rows are read, so that `--interval` is only suggested where it can help."""
@@ -140,7 +149,9 @@ class TableReader:
         self._label_at = {
             field: column.position for field, column in columns.items() if field in (*IDENTITY, *OWNER)
         }
-        self._labels: dict[tuple[str, ...], tuple[int, int]] = {}
+        # For each set of labels that was met, its place in `_owners`, which has its GPU and its allocation.
+        self._owner_numbers: dict[tuple[str, ...], int] = {}
+        self._owners = array("q")
         if self._single:
             self._gatherer = Gatherer()
         else:
@@ -155,9 +166,9 @@ class TableReader:
         self._writer.start(len(numeric), self._readings.settle)
         return self._readings
 
-    def _read_plain(self, lines: list[str]) -> bool:
+    def _read_plain(self, text: str) -> bool:
         """By column, which is far faster. False, with no row taken, if any line needs a closer look."""
-        text, delimiter, width = "".join(lines), self._header.delimiter, self._width
+        delimiter, width = self._header.delimiter, self._width + 1
         if (
             self._wide
             or self._single
@@ -167,22 +178,28 @@ class TableReader:
             or "time" not in self._columns
         ):
             return False
-        uneven = set(map(str.count, lines, repeat(delimiter))) != {width - 1}
-        if uneven or '"' in text or text[-1] != "\n" or may_report_fault(text):
+        if '"' in text or text[-1] != "\n" or may_report_fault(text):
             return False
-        cells = text[:-1].replace("\n", delimiter).split(delimiter)
-        labels = [map(str.strip, cells[at::width]) for at in self._label_at.values()]
+        # Each line's end becomes a cell, which is in its place only if all lines have as many cells.
+        cells, count = text.replace("\n", f"{delimiter}\n{delimiter}").split(delimiter), text.count("\n")
+        if len(cells) != count * width + 1 or cells[width - 1 :: width].count("\n") != count:
+            return False
+        cells.pop()
+        labels = [cells[at::width] for at in self._label_at.values()]
         try:
             # New labels are left to `_add`, since a row that is then skipped must not number a GPU.
-            owners = [
-                self._labels[each] for each in (zip(*labels, strict=True) if labels else [()] * len(lines))
+            owners = map(self._owner_numbers.__getitem__, zip(*labels, strict=True) if labels else repeat(()))
+            owner_numbers = np.fromiter(owners, np.intp, count)
+            values = [
+                np.fromiter(map(own.__getitem__, cells[at::width]), np.float64, count)
+                for at, own in self._readings.by_position
             ]
-            values = [list(map(own.__getitem__, cells[at::width])) for at, own in self._readings.by_position]
             times_ms = self._times.parse_all(cells[self._columns["time"].position :: width])
         except (KeyError, ValueError):
             return False
-        gpus, allocations = zip(*owners, strict=True)
-        self._writer.add_all(times_ms, gpus, allocations, values)
+        gpus_and_allocations = np.frombuffer(self._owners, np.int64).reshape(-1, 2)[owner_numbers]
+        self._writer.add_all(np.column_stack([times_ms, gpus_and_allocations]), values)
+        self._previous = text[text.rfind("\n", 0, -1) + 1 :]
         return True
 
     def _read_line(self, number: int, line: str, previous: str) -> None:
@@ -199,11 +216,10 @@ class TableReader:
                 return
             suspect = may_report_fault(line)
             for row in self._wide.rows(cells) if self._wide else (cells,):
-                time_ms, labels = (
-                    self._time_of(row),
-                    tuple([row[at].strip() for at in self._label_at.values()]),
-                )
+                time_ms = self._time_of(row)
+                labels = tuple([row[at].rstrip("\n") for at in self._label_at.values()])
                 if self._gatherer and self._single:
+                    labels = tuple(map(str.strip, labels))
                     self._gatherer.add(number, time_ms, labels, self._metric_title(row), row[self._single[1]])
                 else:
                     self._add(time_ms, labels, row, suspect)
@@ -224,7 +240,10 @@ class TableReader:
         assert self._readings
         by_position = self._readings.by_position
         values = [cells[row[at]] for at, cells in by_position]
-        gpu, allocation = self._labels.get(labels) or self._labels.setdefault(labels, self._label(labels))
+        if (number := self._owner_numbers.get(labels)) is None:
+            self._owners.extend(self._label(labels))
+            number = self._owner_numbers[labels] = len(self._owner_numbers)
+        gpu, allocation = self._owners[2 * number : 2 * number + 2]
         fault = fault_in([row[at] for at, _ in by_position]) if suspect else None
         self._writer.add(time_ms, gpu, allocation, values, fault)
 
@@ -285,7 +304,7 @@ class TableReader:
 
     def _label(self, labels: tuple[str, ...]) -> tuple[int, int]:
         named = zip(self._label_at, labels, strict=True)
-        label = {field: clean_name(cell) for field, cell in named if not is_missing(cell)}
+        label = {field: clean_name(cell.strip()) for field, cell in named if not is_missing(cell)}
         unnumbered = not self._label_at.keys() & {"index", "uuid", "pci"}
         index = label.get("index", "0" if unnumbered else None)
         if not (match := GPU_INDEX.fullmatch(index or "")) and index is not None:

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import chain, count, repeat
+from collections.abc import Iterable
 from math import inf, nan
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collectors.recordings.tables.rows import NOT_RECORDED, RowStore, Settle
 from collectors.recordings.tables.unreadable_gpus import NO_HANDLE
@@ -25,6 +25,8 @@ class RowWriter:
         # Each row's time, GPU and allocation in turn; and its readings and its fault.
         self._keys: list[int] = []
         self._values: list[float] = []
+        # The same as arrays, of the rows before those.
+        self._arrays: list[tuple[NDArray[np.int64], NDArray[np.float64]]] = []
         self._width = 0
         self._settle: Settle | None = None
         # Each GPU's last two rows, as (row number, time, allocation).
@@ -53,24 +55,19 @@ class RowWriter:
         self._note_last(gpu, (self.rows, time_ms, allocation))
         self._append((time_ms, gpu, allocation), [*values, nan] if fault is None else self._blank(fault))
 
-    def add_all(
-        self,
-        times_ms: Sequence[int],
-        gpus: Sequence[int],
-        allocations: Sequence[int],
-        columns: Sequence[Sequence[float]],
-    ) -> None:
-        """For rows that have a time and no fault."""
-        self._add_missed_rounds(times_ms[0])
-        lasts = dict(zip(gpus, count()))
-        earlier = {gpu: row for row, gpu in enumerate(gpus) if row != lasts[gpu]}
-        for gpu, row in chain(earlier.items(), lasts.items()):
-            self._note_last(gpu, (self.rows + row + 1, times_ms[row], allocations[row]))
-        self.rows, self._last_gpu = self.rows + len(gpus), gpus[-1]
-        self._append(
-            chain.from_iterable(zip(times_ms, gpus, allocations, strict=True)),
-            chain.from_iterable(zip(*columns, repeat(nan))),
-        )
+    def add_all(self, keys: NDArray[np.int64], columns: list[NDArray[np.float64]]) -> None:
+        """For rows that have a time and no fault. `keys` is each one's time, GPU and allocation."""
+        self._add_missed_rounds(keys.item(0))
+        order = np.argsort(keys[:, 1], kind="stable")
+        gpus = np.append(keys[order, 1], [-1, -1])
+        last_two = np.sort(order[gpus[:-2] != gpus[2:]])
+        for row, time_ms, gpu, allocation in zip(last_two.tolist(), *keys[last_two].T.tolist(), strict=True):
+            self._note_last(gpu, (self.rows + row + 1, time_ms, allocation))
+        self.rows += len(keys)
+        self._make_arrays()
+        self._arrays.append((keys, np.array([*columns, np.full(len(keys), nan)]).T))
+        if sum(len(own) for own, _ in self._arrays) >= _BLOCK_ROWS:
+            self._flush()
 
     def _note_last(self, gpu: int, row: tuple[int, int, int]) -> None:
         if gpu in self._last:
@@ -165,8 +162,15 @@ class RowWriter:
         self._flush()
         self._store.samples += self.rows
 
-    def _flush(self) -> None:
-        if self._keys and self._settle:
+    def _make_arrays(self) -> None:
+        if self._keys:
             keys = np.fromiter(self._keys, np.int64).reshape(-1, 3)
-            self._store.add(keys, np.fromiter(self._values, np.float64).reshape(len(keys), -1), self._settle)
+            self._arrays.append((keys, np.fromiter(self._values, np.float64).reshape(len(keys), -1)))
         self._keys, self._values = [], []
+
+    def _flush(self) -> None:
+        self._make_arrays()
+        if self._arrays and self._settle:
+            keys, values = map(np.concatenate, zip(*self._arrays, strict=True))
+            self._store.add(keys, values, self._settle)
+        self._arrays = []

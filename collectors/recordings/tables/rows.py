@@ -1,13 +1,17 @@
 """The rows of every table that was read. They are kept whole, because files are not always in time order."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from collectors.recordings.disk_array import DiskArray
+from collectors.recordings.tables.gpu_rows import Rows, TableFile
 from collectors.recordings.tables.unreadable_gpus import FAULT
 from schemas.errors import UserError
 from schemas.events import MAX_GPUS_PER_NODE, Binding, GpuInfo
@@ -17,6 +21,7 @@ MAX_GPUS = 200_000
 _MAX_GPUS_PER_NAME = 2048
 # A row's allocation is an index into `RowStore.allocations`, or one of these.
 FREE, NOT_RECORDED = -1, -2
+_TIME, _GPU, _ALLOCATION = range(3)
 
 Metrics = dict[str, NDArray[np.float64]]
 Settle = Callable[[NDArray[np.float64]], Metrics]
@@ -35,35 +40,29 @@ class GpuKey(NamedTuple):
     info: GpuInfo
 
 
-class Rows(NamedTuple):
-    time_ms: NDArray[np.int64]
-    gpu: NDArray[np.int32]
-    allocation: NDArray[np.int32]
-    values: NDArray[np.float64]
-    # Of the columns of `values`: each metric that some row has, and last of all the fault.
-    names: tuple[str, ...]
+class _Block(NamedTuple):
+    """Rows of one file. `keys` are their numbers, and `values` is where their readings are."""
 
-    def metric(self, name: str, rows: NDArray[np.intp]) -> NDArray[np.float64]:
-        if name not in self.names:
-            return np.full(len(rows), np.nan)
-        return np.asarray(self.values[rows, self.names.index(name)])
+    keys: range
+    values: range
+    settle: Settle
 
 
 class RowStore:
-    """Metrics go to a temporary file, which leaves 16 bytes a row in memory."""
+    """Rows wait in temporary files."""
 
     def __init__(self) -> None:
         self.gpus: list[GpuKey] = []
         # Stand-ins for all of a host's GPUs, in a table that has no GPU column.
         self.unnumbered: set[int] = set()
+        self._blocks_of: dict[int, list[range]] = defaultdict(list)
         self.allocations: list[Binding] = []
         self._allocation_numbers: dict[Binding, int] = {}
         # Rows in all, and those of them that were rows in a file.
         self.count = self.samples = 0
-        self._blocks: list[tuple[tuple[int, ...], Settle]] = []
+        self._blocks: list[_Block] = []
         self._numbers: dict[str, dict[str, int]] = {}
-        self._keys = [(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32))]
-        self._spill = tempfile.TemporaryFile()  # noqa: SIM115 - open until every table has been read
+        self._keys, self._values = DiskArray(np.int64, 3), DiskArray(np.float64)
 
     def find(self, host: str, info: GpuInfo) -> int | None:
         """A failing GPU still prints its index or its bus id when it can no longer give its UUID."""
@@ -114,53 +113,75 @@ class RowStore:
         self.count += len(keys)
         if self.count > MAX_ROWS:
             raise too_many_rows()
-        self._keys.append((keys[:, 0].copy(), keys[:, 1].astype(np.int32), keys[:, 2].astype(np.int32)))
-        self._blocks.append((values.shape, settle))
-        spill(self._spill, values.tobytes())
+        self._blocks.append(_Block(self._keys.append(keys), self._values.append(values.T.ravel()), settle))
+        for stand_in in self.unnumbered and self.unnumbered.intersection(np.unique(keys[:, _GPU]).tolist()):
+            self._blocks_of[stand_in].append(self._blocks[-1].keys)
 
-    def _settled(self) -> Iterator[Metrics]:
-        self._spill.seek(0)
-        for (rows, width), settle in self._blocks:
-            yield settle(np.frombuffer(self._spill.read(rows * width * 8)).reshape(rows, width))
+    def _settled(self) -> Iterator[tuple[range, NDArray[np.int64], Metrics]]:
+        for numbers, values, settle in self._blocks:
+            yield (
+                numbers,
+                self._keys.read(numbers),
+                settle(self._values.read(values).reshape(-1, len(numbers)).T),
+            )
 
-    def finish(self, warn: Callable[[str], None]) -> Rows:
-        time_ms, gpu, allocation = (np.concatenate(column) for column in zip(*self._keys, strict=True))
-        self._keys.clear()
+    def finish(self, files: Mapping[Path, range], warn: Callable[[str], None]) -> Rows:
+        """`files` has the numbers of each file's rows, in order."""
         for stand_in in sorted(self.unnumbered):
-            if (size := self._number_by_position(time_ms, gpu, stand_in)) > 1:
+            if (size := self._number_by_position(stand_in)) > 1:
                 warn(
                     f"there is no GPU column, so each {size} rows that come together are taken as {size} GPUs"
                 )
-        present = {name for block in self._settled() for name in block if not np.isnan(block[name]).all()}
-        names = (*sorted(present - {FAULT}), FAULT)
-        shape = self.count, len(names)
-        with self._spill, tempfile.TemporaryFile() as table:
-            for block in self._settled():
-                missing = np.full_like(block[FAULT], np.nan)
-                spill(table, np.stack([block.get(name, missing) for name in names], axis=1).tobytes())
-            values = np.memmap(table, np.float64, "r+", shape=shape) if self.count else np.empty(shape)
-        return Rows(time_ms, gpu, allocation, np.asarray(values), names)
+        counts = np.zeros(len(self.gpus), np.int64)
+        found = [TableFile(path, numbers, 0, frozenset()) for path, numbers in files.items()]
+        at = 0
+        for numbers, keys, metrics in self._settled():
+            counts += np.bincount(keys[:, _GPU], minlength=len(counts))
+            at += numbers.start not in found[at].rows
+            present = {name for name, own in metrics.items() if name != FAULT and not np.isnan(own).all()}
+            end_ms = max(found[at].end_ms, int(keys[:, _TIME].max()))
+            found[at] = found[at]._replace(end_ms=end_ms, metrics=found[at].metrics | present)
+        rows = Rows(tuple(sorted({name for each in found for name in each.metrics})), found)
+        edges = [0, *np.cumsum(counts).tolist()]
+        self._sort_by_gpu(rows, edges[:-1])
+        rows.by_gpu = {
+            gpu: rows.survey(range(*own)) for gpu, own in enumerate(pairwise(edges)) if counts[gpu]
+        }
+        del self._keys, self._values
+        return rows
 
-    def _number_by_position(self, time_ms: NDArray[np.int64], gpu: NDArray[np.int32], stand_in: int) -> int:
+    def _sort_by_gpu(self, rows: Rows, places: list[int]) -> None:
+        """`places` has where each GPU's next row goes."""
+        for numbers, keys, metrics in self._settled():
+            missing = np.full(len(keys), np.nan)
+            known = keys[:, _TIME], np.arange(numbers.start, numbers.stop), keys[:, _ALLOCATION]
+            read = [metrics.get(name, missing) for name in (*rows.metrics, FAULT)]
+            order = np.argsort(keys[:, _GPU], kind="stable")
+            gpus, table = keys[order, _GPU], np.array([*known, *read], np.float64).T[order]
+            for start, stop in pairwise([*np.flatnonzero(np.diff(gpus, prepend=-1)).tolist(), len(gpus)]):
+                rows.array.write(places[gpu := gpus.item(start)], table[start:stop])
+                places[gpu] += stop - start
+
+    def _number_by_position(self, stand_in: int) -> int:
         """nvidia-smi prints a node's GPUs within milliseconds and then waits, so each burst is one sample."""
-        rows = np.flatnonzero(gpu == stand_in)
-        gaps_ms = np.abs(np.diff(time_ms[rows], prepend=time_ms[rows[0]]))
+        blocks, own_ms = self._blocks_of[stand_in], []
+        for numbers in blocks:
+            keys = self._keys.read(numbers)
+            own_ms.append(keys[keys[:, _GPU] == stand_in, _TIME])
+        if not own_ms:
+            return 1
+        times_ms = np.concatenate(own_ms)
+        gaps_ms = np.abs(np.diff(times_ms, prepend=times_ms[0]))
         starts = np.union1d([0], np.flatnonzero(gaps_ms > np.quantile(gaps_ms, 0.97, method="higher") / 2))
-        sizes = np.diff(starts, append=len(rows))
+        sizes = np.diff(starts, append=len(times_ms))
         size = int(np.bincount(sizes).argmax())
         if size > MAX_GPUS_PER_NODE or (sizes == size).mean() < 0.75:
             return 1
         host, info = self.gpus[stand_in]
-        numbers = [
-            self.gpu_number(host, GpuInfo(str(index), index, model=info.model)) for index in range(size)
-        ]
-        gpu[rows] = np.array(numbers)[(np.arange(len(rows)) - np.repeat(starts, sizes)) % size]
+        new = [self.gpu_number(host, GpuInfo(str(index), index, model=info.model)) for index in range(size)]
+        gpus = np.array(new)[(np.arange(len(times_ms)) - np.repeat(starts, sizes)) % size]
+        for numbers, own in zip(blocks, np.split(gpus, np.cumsum(list(map(len, own_ms)))), strict=False):
+            keys = self._keys.read(numbers)
+            keys[keys[:, _GPU] == stand_in, _GPU] = own
+            self._keys.write(numbers.start, keys)
         return size
-
-
-def spill(file: IO[bytes], content: bytes) -> None:
-    try:
-        file.write(content)
-        file.flush()
-    except OSError as error:
-        raise UserError(f"can't write to the temporary folder: {error.strerror}; set TMPDIR") from error

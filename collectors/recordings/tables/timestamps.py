@@ -7,7 +7,9 @@ from itertools import pairwise
 from statistics import median_low, mode
 from typing import Self
 
+import numpy as np
 from dateutil import parser
+from numpy.typing import NDArray
 
 from collectors.recordings.options import ReadOptions
 from collectors.recordings.tables.units import UNITS, Unit
@@ -19,6 +21,7 @@ CTIME = re.compile(
     r"[A-Z][a-z]{2} ((?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) +\d\d? \d\d:\d\d:\d\d \d{4})"
 )
 _YEAR_FIRST = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?")
+_TO_THE_MILLISECOND = re.compile(r" *\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:(?P<seconds>\d\d(?:\.\d{1,3})?) *")
 _EPOCH = re.compile(r"\d{9,19}(?:[.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([-/. ])(\d\d?)\2(?:\d{4}|(?<! )\d\d)(?!\d)")
 # People and JavaScript mean `GMT+3` as east of Greenwich. dateutil reads it as west, like POSIX.
@@ -55,26 +58,21 @@ class TimeParser:
         self._minute = ""
         self._minute_ms = 0
         self._day_first = self._given_day_first = day_first
-        # What follows the minute, as it was written, in milliseconds.
-        self._seconds_ms: dict[str, int] = {}
 
     @classmethod
     def of(cls, options: ReadOptions) -> Self:
         return cls(options.timezone, options.day_first)
 
-    def parse_all(self, cells: Sequence[str]) -> list[int]:
+    def parse_all(self, cells: Sequence[str]) -> NDArray[np.int64]:
         """If any cell isn't a time, the parser is left as though none had been read."""
-        before, seconds_ms, times_ms = dict(vars(self)), self._seconds_ms, []
+        before = dict(vars(self))
         try:
-            for cell in map(str.strip, cells):
-                if cell[:16] == self._minute and (known_ms := seconds_ms.get(cell[16:])) is not None:
-                    times_ms.append(self._minute_ms + known_ms)
-                else:
-                    times_ms.append(self(cell))
+            firsts, later_ms = _by_minute(cells)
+            firsts_ms = np.array([self(cells[at]) for at in firsts.tolist()], np.int64)
         except ValueError:
             vars(self).update(before)
             raise
-        return times_ms
+        return np.repeat(firsts_ms, np.diff(firsts, append=len(cells))) + later_ms
 
     def __call__(self, cell: str) -> int:
         cell = cell.strip()
@@ -85,8 +83,6 @@ class TimeParser:
                 self._minute = cell[:16]
             if (seconds := float(cell[17:])) >= 61:
                 raise ValueError(f"{cell!r} is not a time")
-            if len(cell) <= len("2026/01/07 00:00:00.000"):
-                self._seconds_ms[cell[16:]] = round(seconds * 1000)
             return self._minute_ms + round(seconds * 1000)
         if compact := _COMPACT.fullmatch(cell):
             cell = f"{compact[1]}T{compact[2]}"
@@ -157,6 +153,33 @@ class TimeParser:
         if not 0 <= time_ms <= MAX_TIME_MS:
             raise ValueError(f"the year {moment.year} is out of range")
         return time_ms
+
+
+def _by_minute(cells: Sequence[str]) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+    """The cells that must be parsed, and for each cell its milliseconds after the last of those.
+
+    In nvidia-smi's own form, that is the first cell of each minute. In any other form it is every cell.
+    """
+    every = np.arange(len(cells)), np.zeros(len(cells), np.int64)
+    text, match = "\n".join(cells) + "\n", _TO_THE_MILLISECOND.fullmatch(cells[0])
+    if not (match and text.isascii() and len(text) == len(cells) * (len(cells[0]) + 1)):
+        return every
+    letters = np.frombuffer(text.encode(), np.uint8).reshape(len(cells), -1)
+    seconds_at = match.start("seconds")
+    places = [at for at in range(*match.span("seconds")) if at != seconds_at + 2]
+    digits = letters[:, places] - ord("0")
+    if (digits > 9).any() or (digits[:, 0] > 5).any():
+        return every
+    seconds_ms = digits @ 10 ** np.arange(4, 4 - len(places), -1)
+    rest = letters.copy()
+    rest[:, places] = 1
+    minutes = rest.view(f"S{rest.shape[1]}").ravel()
+    firsts = np.flatnonzero(np.append(True, minutes[1:] != minutes[:-1]))
+    if not all(
+        (own := _TO_THE_MILLISECOND.fullmatch(cells[at])) and own.regs == match.regs for at in firsts.tolist()
+    ):
+        return every
+    return firsts, seconds_ms - np.repeat(seconds_ms[firsts], np.diff(firsts, append=len(cells)))
 
 
 def time_in_name(name: str, parse: TimeParser) -> int | None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schemas.clock import MINUTE_MS, to_datetime, to_ms
-from schemas.events import Binding, Bindings, GpuInfo, Inventory, Record, Samples
+from schemas.events import Binding, Bindings, GpuInfo, Inventory, Record, SampleBlock, Sampled, Samples
 from schemas.incidents import GpuRef, Incident, name_gpus
 from schemas.metrics import METRICS
 from schemas.text import duration
@@ -163,7 +163,7 @@ class _Chart:
         self.bindings: dict[str, tuple[Binding, ...]] = {}
         self._cells: dict[str, dict[tuple[str, str], _Cells]] = defaultdict(lambda: defaultdict(_Cells))
 
-    def add(self, like: Samples, times_ms: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+    def add(self, like: Sampled, times_ms: NDArray[np.int64], values: NDArray[np.float64]) -> None:
         """`values` is by sample, GPU and metric."""
         within = (times_ms >= self.since_ms) & (times_ms <= self.until_ms)
         cells = (times_ms - self.since_ms) // self._cell_ms
@@ -239,18 +239,18 @@ def _name(gpus: list[GpuRef]) -> str:
 class _Batch:
     """A node's samples that have the same GPUs and metrics, and so make one array."""
 
-    def __init__(self, like: Samples) -> None:
+    def __init__(self, like: Sampled) -> None:
         self.like = like
         self.times_ms: list[int] = []
-        self.rows: list[list[float | None]] = []
+        self.values = bytearray()
 
-    def takes(self, event: Samples) -> bool:
+    def takes(self, event: Sampled) -> bool:
         is_alike = (event.gpus, event.metrics) == (self.like.gpus, self.like.metrics)
-        return is_alike and len(self.rows) < _SAMPLES_AT_ONCE
+        return is_alike and len(self.times_ms) < _SAMPLES_AT_ONCE
 
     def hand_to(self, charts: Iterable[_Chart]) -> None:
-        shape = len(self.rows), len(self.like.gpus), len(self.like.metrics)
-        times_ms, values = np.array(self.times_ms, np.int64), np.array(self.rows, np.float64).reshape(shape)
+        shape = len(self.times_ms), len(self.like.gpus), len(self.like.metrics)
+        times_ms, values = np.array(self.times_ms, np.int64), np.frombuffer(self.values, "<f8").reshape(shape)
         for chart in charts:
             chart.add(self.like, times_ms, values)
 
@@ -268,7 +268,10 @@ def read_panels(
     batches: dict[str, _Batch] = {}
     for record in records if charts else ():
         event = record.message.event
-        if not (isinstance(event, Samples | Inventory | Bindings) and (own := by_node.get(event.node))):
+        if not (
+            isinstance(event, Samples | SampleBlock | Inventory | Bindings)
+            and (own := by_node.get(event.node))
+        ):
             continue
         if isinstance(event, Inventory):
             infos |= {(event.node, each.id): each for each in event.gpus}
@@ -281,8 +284,10 @@ def read_panels(
                 if batch:
                     batch.hand_to(own)
                 batch = batches[event.node] = _Batch(event)
-            batch.times_ms.append(record.time_ms - record.message.age_ms)
-            batch.rows.append(event.values)
+            block = event.as_block() if isinstance(event, Samples) else event
+            time_ms = record.time_ms - record.message.age_ms
+            batch.times_ms += [time_ms - age_ms for age_ms in block.ages_ms]
+            batch.values += block.values
     for node, batch in batches.items():
         batch.hand_to(by_node[node])
     in_order = sorted(infos.items(), key=lambda item: (item[0][0], item[1].index or 0))
