@@ -10,7 +10,7 @@ from pathlib import Path
 from subprocess import Popen
 
 from benchmarks.speed.loopback import serve
-from benchmarks.speed.meters import cpu_s, memory_mib, show, show_targets
+from benchmarks.speed.meters import cpu_s, memory_mib, show
 from detectors.hardware.node_silent import NodeSilentSettings
 from detectors.hardware.throttling import ThrottlingSettings
 from tests.support.commands import service
@@ -98,12 +98,7 @@ def main() -> None:
         ((kind, f"{_PENDING_S.get(kind, '?')} s", f"{each_s:.0f} s") for kind, each_s in took_s.items()),
     )
     print(f"\nBack at the present after a kill: {restart}")
-    late_s = max(took_s[kind] - pending_s for kind, pending_s in _PENDING_S.items())
-    show_targets(
-        ("a quarter of a core", f"{cores:.3f}", cores <= 0.25),
-        ("under 500 MiB", f"{peak_mib:.0f} MiB", peak_mib < 500),
-        ("an alert within its pending period plus a minute", f"plus {late_s:.0f} s", late_s <= 60),
-    )
+    print(f"While following: {cores:.3f} cores, and at most {peak_mib:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ def _options() -> argparse.Namespace:
     add("--shown-gpus", type=int, default=10_000, help="dashboard: the cluster")
     add("--rules-gpus", type=int, default=2_000, help="rules: the cluster")
     add("--rows", type=int, default=700_000, help="analyze: the table")
+    add("--stored-gpus", type=int, default=200, help="analyze-prometheus: the fleet")
+    add("--stored-hours", type=int, default=24, help="analyze-prometheus: its past")
     options = parser.parse_args()
     sizes = {name: value for name, value in vars(options).items() if isinstance(value, int)}
     for name, value in sizes.items():
@@ -53,6 +55,9 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "churn": lambda options: scale.by_day(options.churn_gpus, options.days),
     "rules": lambda options: rules.run(options.rules_gpus),
     "analyze": lambda options: analyze.run(options.rows, options.days),
+    "analyze-prometheus": lambda options: analyze.run_on_prometheus(
+        options.stored_gpus, options.stored_hours
+    ),
     "history": lambda options: history.run(options.history_gpus, options.read_gpus, options.days),
     "dashboard": lambda options: dashboard.run(options.shown_gpus),
 }

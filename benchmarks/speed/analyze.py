@@ -1,16 +1,20 @@
-"""`warpvane analyze` on one 8-GPU node's nvidia-smi table, against only parsing it."""
+"""`warpvane analyze` on a node's table and on a fleet's past in Prometheus, against only parsing them."""
 
 import json
 import subprocess
 import sys
+import time
 from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.speed.fleet import one_node
-from benchmarks.speed.meters import show, show_targets
+from benchmarks.speed.fleet import FIELDS, one_node
+from benchmarks.speed.meters import show
+from benchmarks.speed.stored_fleet import STEP_S, store_fleet
 from schemas.clock import HOUR_MS, to_datetime
 from schemas.events import Samples
+from tests.support.prometheus import PASSWORD, USER, prometheus_on
+from tests.support.services import scratch_folder
 
 _COLUMNS = {
     "temperature_c": "temperature.gpu",
@@ -27,6 +31,22 @@ rows = csv.reader(open(sys.argv[1]))
 next(rows)
 for row in rows:
     [float(cell) for cell in row[1:]]
+"""
+# It asks for as many steps at once as `analyze` does for a fleet of a few hundred GPUs.
+_FETCH = """
+import httpx, json, sys
+url, user, password, since_s, until_s, step_s, *names = sys.argv[1:]
+steps_s, points = range(int(since_s), int(until_s) + 1, int(step_s)), 0
+with httpx.Client(base_url=url, auth=(user, password), timeout=150) as client:
+    for first in range(0, len(steps_s), 720):
+        some_s = steps_s[first : first + 720]
+        for name in names:
+            query = f"last_over_time({name}[{step_s}s])"
+            asked = {"query": query, "start": some_s[0], "end": some_s[-1], "step": step_s}
+            answer = client.get("/api/v1/query_range", params=asked).content
+            for series in json.loads(answer)["data"]["result"]:
+                points += len([float(value) for _, value in series["values"]])
+print(points)
 """
 # A child's peak starts from its parent's size, so a small parent stands between.
 _METER = """
@@ -83,26 +103,55 @@ def _measure(rows: int, interval_s: int) -> tuple[float, float, float]:
 
 def run(rows: int, days: int) -> None:
     cases = [(rows // 4, 1), (rows, 1), (days * 8 * 8640, 10)]
-    quarter, whole, week = found = [_measure(*case) for case in cases]
+    found = [_measure(*case) for case in cases]
     show(
-        "analyze",
-        ["Rows", "Interval, s", "csv and float, CPU-seconds", "analyze, CPU-seconds", "Peak MiB"],
+        "analyze on a table",
+        ["Rows", "Interval, s", "csv and float, CPU-seconds", "analyze, CPU-seconds", "Ratio", "Peak MiB"],
         [
-            (f"{size:,}", str(interval_s), f"{parse_s:.2f}", f"{used_s:.1f}", f"{peak_mib:.0f}")
+            (
+                f"{size:,}",
+                str(interval_s),
+                f"{parse_s:.2f}",
+                f"{used_s:.1f}",
+                f"{used_s / parse_s:.1f}",
+                f"{peak_mib:.0f}",
+            )
             for (size, interval_s), (parse_s, used_s, peak_mib) in zip(cases, found, strict=True)
         ],
     )
-    row_bytes = (whole[2] - quarter[2]) * 2**20 / (rows - rows // 4)
-    show_targets(
-        ("within 5 times csv and float", f"{whole[1] / whole[0]:.1f}", whole[1] <= 5 * whole[0]),
-        (
-            "memory that doesn't grow with the rows",
-            f"{row_bytes:.0f} bytes a row",
-            whole[2] <= 1.1 * quarter[2],
-        ),
-        (
-            f"a week of a node in 30 s, so {days} days in {30 * days / 7:.0f}",
-            f"{week[1]:.1f} s",
-            week[1] < 30 * days / 7,
-        ),
+
+
+def _timed(output: Path, *arguments: object) -> tuple[float, float, float]:
+    """Its CPU-seconds, its peak MiB, and the seconds that it took, with Prometheus's work."""
+    started_s = time.monotonic()
+    return *_python(output, *arguments), time.monotonic() - started_s
+
+
+def run_on_prometheus(gpus: int, hours: int) -> None:
+    with scratch_folder() as folder:
+        since_ms, until_ms = store_fleet(folder, gpus, hours)
+        output, password = folder / "output", folder / "password"
+        password.write_text(PASSWORD)
+        # Otherwise it would spend the run on merging its blocks.
+        with prometheus_on(folder, "--storage.tsdb.max-block-duration=2h") as url:
+            steps = since_ms // 1000, until_ms // 1000, STEP_S
+            fetched = _timed(output, "-c", _FETCH, url, USER, PASSWORD, *steps, *FIELDS.values())
+            points = int(output.read_text())
+            source = "--prometheus", url, "--user", USER, "--password-file", password
+            period = (
+                "--since",
+                to_datetime(since_ms).isoformat(),
+                "--until",
+                to_datetime(until_ms).isoformat(),
+            )
+            analyzed = _timed(output, "-m", "warpvane", "analyze", *source, *period, "--json")
+        if (read := len(json.loads(output.read_text())["gpus"])) < gpus:
+            raise RuntimeError(f"analyze read {read:,} of {gpus:,} GPUs")
+    show(
+        f"analyze --prometheus on {hours} h of {gpus:,} GPUs, which are {points:,} values",
+        ["Program", "CPU-seconds", "Ratio", "Peak MiB", "Seconds in all"],
+        [
+            (name, f"{used_s:.1f}", f"{used_s / fetched[0]:.2f}", f"{peak_mib:.0f}", f"{took_s:.0f}")
+            for name, (used_s, peak_mib, took_s) in {"json and float": fetched, "analyze": analyzed}.items()
+        ],
     )

@@ -19,29 +19,44 @@ USER, PASSWORD, TOKEN = "reader", "s3cr:t pass", "s3cr3t-t0ken"
 _PASSWORD_BCRYPT = "$2b$04$3X.Hfqh.n0VV2des6sq.IuiAL7PFbiexzj96JFRxLOBkyhgJ97fsq"
 
 
+def load_history(folder, lines):
+    """`lines` are OpenMetrics with times in seconds. Each call must be for another period."""
+    with (folder / "past.txt").open("w") as file:
+        file.writelines(lines)
+        file.write("# EOF\n")
+    backfill = ["tsdb", "create-blocks-from", "--max-block-duration=500h", "openmetrics"]
+    promtool(*backfill, folder / "past.txt", folder / "data")
+    (folder / "past.txt").unlink()
+
+
+@contextmanager
+def prometheus_on(folder, *flags):
+    """Serves what was loaded into the folder. It asks for USER and PASSWORD."""
+    (folder / "prometheus.yml").write_text("{}")
+    (folder / "web.yml").write_text(json.dumps({"basic_auth_users": {USER: _PASSWORD_BCRYPT}}))
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    command = [
+        "prometheus",
+        "--config.file=prometheus.yml",
+        "--web.config.file=web.yml",
+        "--storage.tsdb.path=data",
+        "--storage.tsdb.retention.time=100y",
+        f"--web.listen-address={address}",
+        *flags,
+    ]
+    server = Server(command, folder, lambda own: "Server is ready" in own.log(), signal.SIGKILL)
+    try:
+        yield f"http://{address}"
+    finally:
+        server.stop()
+
+
 @contextmanager
 def prometheus_with(series):
-    """It asks for USER and PASSWORD."""
     with scratch_folder() as folder:
-        (folder / "past.txt").write_text(stamped_lines(series, per_ms=1000) + "# EOF\n")
-        backfill = ["tsdb", "create-blocks-from", "--max-block-duration=500h", "openmetrics"]
-        promtool(*backfill, folder / "past.txt", folder / "data")
-        (folder / "prometheus.yml").write_text("{}")
-        (folder / "web.yml").write_text(json.dumps({"basic_auth_users": {USER: _PASSWORD_BCRYPT}}))
-        address = f"127.0.0.1:{free_ports(1)[0]}"
-        command = [
-            "prometheus",
-            "--config.file=prometheus.yml",
-            "--web.config.file=web.yml",
-            "--storage.tsdb.path=data",
-            "--storage.tsdb.retention.time=100y",
-            f"--web.listen-address={address}",
-        ]
-        server = Server(command, folder, lambda own: "Server is ready" in own.log(), signal.SIGKILL)
-        try:
-            yield f"http://{address}"
-        finally:
-            server.stop()
+        load_history(folder, [stamped_lines(series, per_ms=1000)])
+        with prometheus_on(folder) as url:
+            yield url
 
 
 class _Gate(BaseHTTPRequestHandler):
