@@ -99,7 +99,7 @@ class _PointParser:
     """Series with the same times are given the same array."""
 
     def __init__(self, stretch: range) -> None:
-        self.grid_ms = np.arange(stretch.start, stretch.stop, stretch.step, np.int64)
+        self.grid_ms = np.arange(stretch.start, stretch.stop, stretch.step, dtype=np.int64)
         self._whole = len(stretch), stretch[0] / 1000, stretch[-1] / 1000
         self._times_ms: dict[bytes, NDArray[np.int64]] = {}
         self._last: tuple[bytes, _Points] | None = None
