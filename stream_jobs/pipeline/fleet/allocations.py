@@ -22,7 +22,7 @@ from stream_jobs.pipeline.fleet.limits import MAX_GPUS, NAMES_PER_GPU, DroppedEr
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.fleet.shares import evaluated_as, resolve_shares
 from stream_jobs.pipeline.fleet.slurm_bindings import with_slurm_jobs
-from stream_jobs.pipeline.fleet.state import Gpu, Node, NodeInfo
+from stream_jobs.pipeline.fleet.state import Gpu, Node, NodeInfo, share_values
 from stream_jobs.pipeline.windows.sample_layout import Layout
 from stream_jobs.pipeline.windows.windows import Windows
 
@@ -146,6 +146,7 @@ class Allocator:
             self._fleet.unassign(gpu)
             gpu.info, gpu.dropped_ms = reported[gpu.info.id], None
             self.assign(gpu)
+        share_values(node)
         self._fleet.forget(node.name)
         self._status_tracker.touch(node.name)
         return True

@@ -1,9 +1,12 @@
 """The cluster's nodes and GPUs, each GPU's allocation, and its slot in the arrays."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
 
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
 from detectors.arrays.columns import Columns
 from detectors.arrays.slots import Slots
@@ -23,6 +26,7 @@ from stream_jobs.pipeline.windows.sample_layout import Layout, packed, shared
 
 # A node that Kubernetes has dropped still gets this long to drain its spool.
 _DRAINING_MS = 5 * MINUTE_MS
+_COMMON_TO_MANY_GPUS = "model", "pci", "memory_total_mib", "driver", "vbios"
 
 
 class Gpu(Struct, array_like=True):
@@ -103,6 +107,22 @@ class Node(Struct, forbid_unknown_fields=True):
         return self.seen_ms + (_DRAINING_MS if self.left_cluster else NODE_GONE_MS)
 
 
+_common: Callable[[Any], Any] = lru_cache(maxsize=1024)(lambda value: value)
+
+
+def share_values(node: Node) -> None:
+    """Decoding gives each GPU its own copy of every name and allocation. One copy of each is enough."""
+    node.last_samples.metrics, shares = (
+        _common(node.last_samples.metrics),
+        dict[tuple[Share, ...], tuple[Share, ...]](),
+    )
+    for name, gpu in node.gpus.items():
+        info = gpu.info
+        common = {each: _common(getattr(info, each)) for each in _COMMON_TO_MANY_GPUS}
+        gpu.info = replace(info, id=name, uuid=name if info.uuid == name else info.uuid, **common)
+        gpu.node, gpu.shares = node.name, shares.setdefault(gpu.shares, gpu.shares)
+
+
 class Fleet:
     def __init__(self, placement: Placement, baselines: Baselines) -> None:
         self.placement = placement
@@ -135,6 +155,7 @@ class Fleet:
         self.gpu_slots = Slots({(gpu.node, gpu.info.id): slot for slot, gpu in self.by_slot.items()})
         for node in self.nodes.values():
             self.expect_departure(node)
+            share_values(node)
 
     def expect_departure(self, node: Node) -> None:
         """Sets the timer that removes a silent node.

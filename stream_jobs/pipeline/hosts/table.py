@@ -82,25 +82,27 @@ class Host(Struct):
 class HostTable:
     def __init__(self, hosts: Iterable[Host] = ()) -> None:
         self.by_name: dict[str, Host] = {}
-        self._by_reported: dict[str, set[str]] = {}
+        self._by_reported: dict[str, tuple[str, ...]] = {}
         # Guests that share a card list one UUID, and so does a host that has been off since its card moved.
-        self._by_gpu: dict[str, set[str]] = {}
+        self._by_gpu: dict[str, tuple[str, ...]] = {}
         for host in hosts:
             self.add(host)
 
     def add(self, host: Host) -> None:
         self.by_name[host.name] = host
-        self._by_reported.setdefault(host.reported, set()).add(host.name)
-        for uuid in host.gpus:
-            self._by_gpu.setdefault(uuid, set()).add(host.name)
+        for index, key in self._entries(host):
+            index[key] = (*index.get(key, ()), host.name)
 
     def remove(self, host: Host) -> None:
         del self.by_name[host.name]
-        for index, keys in ((self._by_reported, {host.reported}), (self._by_gpu, set(host.gpus))):
-            for key in keys:
-                index[key].remove(host.name)
-                if not index[key]:
-                    del index[key]
+        for index, key in self._entries(host):
+            index[key] = tuple(name for name in index[key] if name != host.name)
+            if not index[key]:
+                del index[key]
+
+    def _entries(self, host: Host) -> list[tuple[dict[str, tuple[str, ...]], str]]:
+        """The names are in tuples, since a set for each GPU takes four times the memory."""
+        return [(self._by_reported, host.reported), *((self._by_gpu, uuid) for uuid in set(host.gpus))]
 
     def count_reporting(self, name: str) -> int:
         return len(self._by_reported.get(name, ()))
