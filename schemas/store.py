@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from schemas.cluster import FleetObject
 from schemas.errors import UserError
@@ -113,6 +114,15 @@ class Output(Struct):
         booked = self.ledger or self.cursors or self.losses or self.metric_steps or self.attempts
         return bool(self.incidents or booked or self.objects or self.inventories or self.nodes or self.usage)
 
+    def then(self, later: "Output") -> "Output":
+        """Both as one. Lists are joined, and of anything else the later one counts."""
+        both = Output()
+        for name, own in asdict(later).items():
+            before = getattr(self, name)
+            value = before + own if isinstance(own, list) else before | own if isinstance(own, dict) else own
+            setattr(both, name, value or before)
+        return both
+
 
 class Checkpoint(NamedTuple):
     """Detector state and baselines as they stood just before the record at `offset`."""
@@ -144,6 +154,23 @@ class Commit(NamedTuple):
     live: bool | None = None
     # Its changes are as old as their times say, though the cluster has no live log.
     is_dated: bool = False
+    # How many `AccountsCommit`s this owner has made, if this one goes on from them.
+    accounts_commits: int = 0
+
+
+class AccountsCommit(NamedTuple):
+    """The ledger, goodput, usage and history of records that a `Commit` has already covered.
+
+    They take seconds to write in a large cluster, so they have a fence of their own and hold up no `Commit`.
+    """
+
+    cluster: str
+    epoch: int
+    # How many of these the owner has made before.
+    number: int
+    to_offset: int
+    output: Output
+    checkpoint: Checkpoint | None
 
 
 class Lag(NamedTuple):
@@ -196,6 +223,9 @@ class Store(Protocol):
 
     def commit(self, commit: Commit) -> None:
         """Write all of it or none of it."""
+
+    def commit_accounts(self, commit: AccountsCommit) -> None:
+        """Write all of it or none of it. Meanwhile another thread may `commit` an output with no accounts."""
 
     def report(self, lags: Sequence[Lag]) -> None:
         """Record that these clusters are being read, to distinguish a quiet cluster from a dead worker."""

@@ -38,6 +38,11 @@ def decode_record(time_ms: int, value: bytes | None) -> Record:
         raise UndecodableError(_version_mismatch(value) or str(error)) from error
 
 
+def may_be_log_line(value: bytes) -> bool:
+    """A guess that needs no decoding, and is only good for choosing what to read first."""
+    return value[0] != PACKED_VERSION and (b'"xid"' in value or b'"logged_fault"' in value)
+
+
 def _version_mismatch(value: bytes) -> str | None:
     if value[0] in _LATER_PACKED_VERSIONS:
         return f"packed version {value[0]}, and this worker reads version {PACKED_VERSION}"

@@ -24,6 +24,8 @@ class GroupOffsets:
 
     async def publish(self, offsets: dict[TopicPartition, int]) -> None:
         """A failure loses nothing, and is ignored."""
+        if self._committing:
+            await asyncio.wait([self._committing], timeout=_COMMIT_WAIT_S)
         is_busy = self._committing is not None and not self._committing.done()
         if offsets and self._rebalances.has_assignment and not is_busy:
             # It isn't cancelled when we stop waiting, since aiokafka would then log its failure as a crash.

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Literal
 
@@ -10,8 +10,8 @@ from schemas.clock import MINUTE_MS
 from schemas.events import Record, RecordingEnded, SourceStatus
 from schemas.goodput import RunTime
 from schemas.incidents import Change, Incident
-from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState
-from schemas.store import Baseline, Blindness, Checkpoint, Claim, Commit, DeadLetter, Store
+from schemas.ledger import SLICE_MS, Account, Amounts, LedgerDelta, LedgerState
+from schemas.store import AccountsCommit, Baseline, Blindness, Checkpoint, Claim, Commit, DeadLetter, Store
 from schemas.text import duration
 from schemas.wire import UndecodableError, decode_record
 from stream_jobs.pipeline.clock.clocked_pipeline import ClockedPipeline
@@ -23,20 +23,10 @@ logger = logging.getLogger(__name__)
 _DEAD_LETTER_BYTES = 4096
 # How often, by the log's time, the store is told again whether samples are being evaluated.
 _REPORT_AGAIN_MS = 5 * MINUTE_MS
-
-
-def _restored(cluster: str, settings: DetectionSettings, claim: Claim) -> ClockedPipeline:
-    pipeline = ClockedPipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
-    try:
-        cold = pipeline.restore(claim.checkpoint.snapshot) if claim.checkpoint.snapshot else []
-    except Exception as error:
-        # A snapshot is disposable, and one that is wrong in a new way must not keep its cluster down.
-        cold = [f"all ({type(error).__name__})"]
-        pipeline = ClockedPipeline(cluster, settings, claim.cursors, claim.checkpoint.baselines)
-    if cold:
-        logger.warning("cluster %s: these parts of the snapshot start cold: %s", cluster, ", ".join(cold))
-        pipeline.recall_hosts(claim.gpus_by_node)
-    return pipeline
+# Collectors repeat a node's inventory, bindings and status within five minutes.
+_WARM_UP_MS = 6 * MINUTE_MS
+# The ledger is flushed every five minutes, so cursors that seem older than this go by another clock.
+_MOST_UNFLUSHED_MS = 15 * MINUTE_MS
 
 
 class ClusterRunner:
@@ -58,7 +48,10 @@ class ClusterRunner:
         self.last_time_ms = claim.last_time_ms
         # The last record that we took, which is read again in case the topic has been made anew.
         self._to_verify = claim.offset - 1 if claim.offset else None
-        self.pipeline = _restored(cluster, settings, claim)
+        self._settings = settings
+        # Kept if nothing is known of the records before its checkpoint, until a new one is taken.
+        self._cold_claim = None if self._restore(claim) or not claim.checkpoint.offset else claim
+        self._accounts_commits = 0
         self.undecodable = 0
         self._store = store
         self._dead_letters: list[DeadLetter] = []
@@ -70,9 +63,57 @@ class ClusterRunner:
         self._stored: Claim | None = claim
         self._resume_when_warm()
 
+    def _start_cold(self, claim: Claim) -> None:
+        self.pipeline = ClockedPipeline(
+            self.cluster, self._settings, claim.cursors, claim.checkpoint.baselines
+        )
+
+    def _restore(self, claim: Claim) -> bool:
+        """Makes the pipeline. Returns whether any of the snapshot was of use."""
+        self._start_cold(claim)
+        if not claim.checkpoint.snapshot:
+            return False
+        try:
+            cold = self.pipeline.restore(claim.checkpoint.snapshot)
+        except Exception as error:
+            # A snapshot is disposable, and one that is wrong in a new way must not keep its cluster down.
+            cold = [f"all ({type(error).__name__})"]
+            self._start_cold(claim)
+        if cold:
+            logger.warning(
+                "cluster %s: these parts of the snapshot start cold: %s", self.cluster, ", ".join(cold)
+            )
+            self.pipeline.recall_hosts(claim.gpus_by_node)
+        return not any(each.partition(" ")[0] == "all" for each in cold)
+
+    def warm_up_ms(self) -> int | None:
+        """The time from which a cold pipeline should read, to know each node before it must book for it."""
+        if not (self._cold_claim and self.last_time_ms):
+            return None
+        # The step of metric history that is under way began with that slice.
+        booked_ms = max(self._cold_claim.cursors.values(), default=0) // SLICE_MS * SLICE_MS
+        unflushed_ms = min(max(self.last_time_ms - booked_ms, 0), _MOST_UNFLUSHED_MS)
+        return max(self.last_time_ms - unflushed_ms - _WARM_UP_MS, 0)
+
+    def warm_up_from(self, offset: int) -> None:
+        """For a cold pipeline that has been fed nothing. `offset` is the first of `warm_up_ms`."""
+        if self._cold_claim and offset < self.next_offset:
+            self._stored, self.next_offset, self.checkpoint_offset = self._cold_claim, offset, offset
+            self._start_early(self._cold_claim)
+
+    def _start_early(self, claim: Claim) -> None:
+        """Nodes that had left by the checkpoint have no cursors, and would be booked and missed again."""
+        self._start_cold(claim)
+        self.pipeline.recall_hosts(claim.gpus_by_node)
+        self.pipeline.skip_new_nodes(True)
+
     @property
     def warming(self) -> bool:
         return self._stored is not None
+
+    @property
+    def is_cold(self) -> bool:
+        return self._cold_claim is not None
 
     @property
     def read_from(self) -> int:
@@ -85,8 +126,11 @@ class ClusterRunner:
             self._to_verify = self.next_offset - 1
 
     def _resume_when_warm(self, regardless: bool = False) -> None:
-        if self._stored is not None and (regardless or self.next_offset >= self.committed_offset):
-            stored = self._stored
+        if (stored := self._stored) is None:
+            return
+        if regardless or self.next_offset >= stored.checkpoint.offset:
+            self.pipeline.skip_new_nodes(False)
+        if regardless or self.next_offset >= self.committed_offset:
             self.pipeline.recall_hosts(stored.gpus_by_node)
             self.pipeline.resume(
                 stored.open_incidents, stored.objects, stored.recent_incidents, stored.attempts
@@ -144,7 +188,12 @@ class ClusterRunner:
         return True
 
     def feed_record(self, record: Record, by_broker: bool = False) -> None:
-        if step_ms := self.pipeline.feed(record, by_broker):
+        step_ms = self.pipeline.feed(record, by_broker)
+        if step_ms and self._stored and self.next_offset < self._stored.checkpoint.offset:
+            # The stored cursors have followed this step already, so the warm-up begins again after it.
+            self._start_early(self._stored)
+            self.pipeline.feed(record, by_broker)
+        elif step_ms:
             logger.warning(
                 "cluster %s: its clocks were set %s by %s, and its time follows them",
                 *(self.cluster, "forward" if step_ms > 0 else "back", duration(abs(step_ms) / 1000)),
@@ -158,6 +207,11 @@ class ClusterRunner:
         self.last_time_ms = time_ms
         self._resume_when_warm()
 
+    @property
+    def can_commit(self) -> bool:
+        """Until then the stored offset and time stand, so that a new owner passes over the same records."""
+        return not self.warming and self._taken_until_ms is None
+
     def commit(
         self,
         checkpoint: bool = False,
@@ -170,13 +224,13 @@ class ClusterRunner:
         `past` is for a reader with no live log. With "over", incidents that have ended notify nobody. With
         "dated", changes are as old as their times say, so that the old ones are sent in a summary.
         """
-        # Until then the stored offset and time must stand, so that a new owner passes over the same records.
-        if self.warming or self._taken_until_ms is not None:
+        if not self.can_commit:
             return []
         saved = None
         if self.checkpoint_offset is None or (checkpoint and self.next_offset != self.checkpoint_offset):
             saved = Checkpoint(self.next_offset, self.pipeline.save(), self.pipeline.baselines.rows())
-        output = self.pipeline.take_changes() if changes_only and not saved else self.pipeline.take_output()
+        changes_only &= not saved
+        output = self.pipeline.take_changes() if changes_only else self.pipeline.take_output()
         if past == "over":
             ended = {id for id, each in output.incidents.items() if each.resolved_at}
             output.changes = [each for each in output.changes if each.incident.id not in ended]
@@ -195,6 +249,7 @@ class ClusterRunner:
                 saved,
                 False if self._ended else self.live,
                 past == "dated",
+                0 if changes_only else self._accounts_commits,
             )
         )
         if self._dead_letters:
@@ -205,11 +260,40 @@ class ClusterRunner:
             )
         self._was_live |= bool(self.live)
         self.committed_offset, self._dead_letters, self.live = self.next_offset, [], None
-        self.checkpoint_offset = saved.offset if saved else self.checkpoint_offset
+        if saved:
+            self.checkpoint_offset, self._cold_claim = saved.offset, None
         if not changes_only:
-            self._report_blindness()
-            self._report_source()
+            self.report_health()
         return output.changes
+
+    def take_accounts(self, checkpoint: bool) -> Callable[[], None] | None:
+        """Call just after a commit of changes only. Returns the work of storing the rest, if there is any.
+
+        Another thread may do that work while more is fed and more changes are committed. It must be done
+        before the next accounts are stored, in either way.
+        """
+        offset, saved = self.next_offset, None
+        if checkpoint and offset != self.checkpoint_offset:
+            saved = self.pipeline.save(), self.pipeline.baselines.copy()
+            self.checkpoint_offset, self._cold_claim = offset, None
+        accounts, number = self.pipeline.take_accounts(), self._accounts_commits
+        # Totals come only with cursors, which are in the output.
+        if not (accounts.output or saved):
+            return None
+        self._accounts_commits += 1
+
+        def write() -> None:
+            state = Checkpoint(offset, saved[0], saved[1].rows()) if saved else None
+            self._store.commit_accounts(
+                AccountsCommit(self.cluster, self.epoch, number, offset, accounts.finish(), state)
+            )
+
+        return write
+
+    def report_health(self) -> None:
+        """Call once all is stored, since it also ends the alert about a worker that can't store."""
+        self._report_blindness()
+        self._report_source()
 
     def _report_source(self) -> None:
         if (source := self.pipeline.source) and source != self._reported_source:

@@ -1,16 +1,21 @@
-"""The stream worker: a Kafka consumer group member that runs the pipeline of each cluster it is given."""
+"""The stream worker: a Kafka consumer group member that runs the pipeline of each cluster it is given.
+
+The event loop talks to Kafka, and three threads work beside it. In one, clusters take short turns at being
+fed and at committing their alerts. The others do what takes seconds: writing accounts, and loading a cluster.
+"""
 
 import asyncio
 import contextlib
-import gc
 import logging
 import math
+import sys
 import time
 from collections import Counter
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Collection, Coroutine, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NoReturn
 
-from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 from aiokafka.errors import IllegalStateError, KafkaError, TopicAuthorizationFailedError
 
@@ -21,6 +26,7 @@ from schemas.kafka_errors import KafkaRefusedError
 from schemas.kafka_probe import diagnose
 from schemas.store import Blindness, FencedError, Lag, Store, StoreUnavailableError
 from schemas.text import counted
+from stream_jobs.garbage import Garbage
 from stream_jobs.group_offsets import GroupOffsets
 from stream_jobs.owned_cluster import OwnedCluster, RecordCounts
 from stream_jobs.pipeline.settings import DetectionSettings
@@ -30,14 +36,18 @@ from stream_jobs.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
-# Waiting for a fuller fetch makes live traffic several times cheaper, for a tenth of a second's delay.
-FETCH_OPTIONS = {"fetch_min_bytes": 1_000_000, "fetch_max_wait_ms": 100}
-_POLL_MS = 250
-_MAX_RECORDS = 5_000
-# After this long in one round, periodic commits wait for the next, so that no Xid waits for them all.
-_PERIODIC_COMMITS_S = 0.1
-# By default Python searches a large fleet's whole state for cycles, of which it has none, again and again.
-_GC_THRESHOLDS = 10_000, 20, 50
+# Waiting for a fuller fetch makes live traffic several times cheaper, for up to 0.2 s of delay.
+FETCH_OPTIONS = {"fetch_min_bytes": 1_000_000, "fetch_max_wait_ms": 200}
+_POLL_S = 0.25
+# A cluster that has this many records waiting gets no more.
+_MAX_RECORDS = 2_000
+# A turn feeds records for this long, and the loop has its say again after a round of them.
+_TURN_S, _ROUND_S = 0.03, 0.25
+# How often records are fetched during a round, and a cluster that is being loaded is asked for.
+_GLANCE_S = 0.025
+# An alert's commit gives up the interpreter at each exchange with the database, and then waits this long
+# for a busy thread to hand it back. Python's default of 5 ms would add up to half a second.
+_SWITCH_INTERVAL_S = 0.0005
 _MAX_BACKOFF_S = 15
 _REBALANCE_WAIT_S = 2
 _RECONNECT_S = 3
@@ -68,6 +78,20 @@ async def _unless_stopped(connecting: Coroutine[Any, Any, None], stop: asyncio.E
     tasks[0].result()
 
 
+def _take_turns(clusters: Mapping[TopicPartition, OwnedCluster]) -> tuple[TopicPartition, Exception] | None:
+    """Goes on until a round has passed or nothing is left to do. Returns the cluster that failed, if any."""
+    until_s = time.monotonic() + _ROUND_S
+    while (now_s := time.monotonic()) < until_s and (
+        ready := [key for key, each in clusters.items() if each.is_ready()]
+    ):
+        partition = min(ready, key=lambda each: clusters[each].place_in_line())
+        try:
+            clusters[partition].take_turn(now_s + _TURN_S)
+        except Exception as error:
+            return partition, error
+    return None
+
+
 class Worker:
     def __init__(
         self, kafka: KafkaSettings, settings: WorkerSettings, detection: DetectionSettings, store: Store
@@ -77,6 +101,10 @@ class Worker:
         self._detection = detection
         self._store = store
         self._owned: dict[TopicPartition, OwnedCluster] = {}
+        self._claims: dict[TopicPartition, Future[ClusterRunner]] = {}
+        self._feeder, self._writer, self._loader = (ThreadPoolExecutor(1) for _ in range(3))
+        self._garbage = Garbage()
+        self._reporting: asyncio.Task[None] | None = None
         # For monitoring, which reads them from another thread.
         self.problem: str | None = "it is connecting to Kafka"
         self.turned_at_s = time.monotonic()
@@ -101,8 +129,15 @@ class Worker:
 
     async def run(self, stop: asyncio.Event, drain: bool = False) -> None:
         """Work until `stop` is set or, with `drain`, until every assigned cluster is caught up."""
-        self._draining = drain
-        gc.set_threshold(*_GC_THRESHOLDS)
+        interval_s = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        try:
+            with self._garbage.managed(), self._feeder, self._writer, self._loader:
+                await self._stay_connected(stop, drain)
+        finally:
+            sys.setswitchinterval(interval_s)
+
+    async def _stay_connected(self, stop: asyncio.Event, drain: bool) -> None:
         while not stop.is_set():
             try:
                 await self._consume(stop, drain)
@@ -154,15 +189,18 @@ class Worker:
             logger.info("watching topics named %s<cluster>: %s so far", self._kafka.telemetry_prefix, found)
             self._has_connected, self._remind_at_s, self.problem = True, 0, None
             await self._loop(stop, drain)
+            await self._stop_reporting()
             await self._checkpoint(must=drain)
-            await self._publish_offsets(list(self._owned))
+            await self._publish_offsets()
         finally:
+            self._keep_claims(set())
+            await self._stop_reporting()
             await disconnect(self._consumer.stop())
 
     async def _checkpoint(self, must: bool = False) -> None:
         for owned in self._owned.values():
             try:
-                await asyncio.to_thread(owned.runner.commit, checkpoint=True)
+                await asyncio.to_thread(owned.commit_all)
             except FencedError:
                 continue
             except StoreUnavailableError as error:
@@ -182,8 +220,12 @@ class Worker:
             await self._topics()
             self._check_at_s = time.monotonic() + self._settings.discover_every_s
 
-    async def _report_lag(self) -> None:
-        if time.monotonic() < self._report_at_s or not self._rebalances.is_stable:
+    def _is_report_due(self) -> bool:
+        return time.monotonic() >= self._report_at_s and self._rebalances.is_stable and not self._claims
+
+    async def _report(self) -> None:
+        await self._check_connection()
+        if not self._is_report_due():
             return
         for partition in self._owned.keys() & self._consumer.assignment():
             owned, end = self._owned[partition], self._consumer.highwater(partition)
@@ -191,6 +233,21 @@ class Worker:
         lags = [Lag(runner.cluster, runner.epoch, records) for runner, records in self.progress()]
         await asyncio.to_thread(self._store.report, lags)
         self.problem, self._report_at_s = None, time.monotonic() + self._settings.commit_every_s
+        await self._publish_offsets()
+
+    def _keep_reporting(self) -> None:
+        """In a task of its own, since its requests wait behind a fetch. Its errors are raised here."""
+        if (reporting := self._reporting) and reporting.done():
+            self._reporting = None
+            reporting.result()
+        if not self._reporting and (time.monotonic() >= self._check_at_s or self._is_report_due()):
+            self._reporting = asyncio.create_task(self._report())
+
+    async def _stop_reporting(self) -> None:
+        if reporting := self._reporting:
+            self._reporting = None
+            reporting.cancel()
+            await asyncio.gather(reporting, return_exceptions=True)
 
     async def _loop(self, stop: asyncio.Event, drain: bool) -> None:
         backoff_s = 0.5
@@ -200,9 +257,9 @@ class Worker:
                 busy = await self._poll()
                 if drain and not busy and await self._caught_up():
                     return
-                await self._check_connection()
-                await self._report_lag()
-                backoff_s = 0.5
+                self._keep_reporting()
+                if self._report_at_s:
+                    backoff_s = 0.5
             except TopicAuthorizationFailedError as error:
                 if drain:
                     raise
@@ -216,6 +273,8 @@ class Worker:
             except (StoreUnavailableError, FencedError) as error:
                 # The last commit may or may not have landed, so only the database can say where we are.
                 logger.warning("%s; reloading in %.1f s", error, backoff_s)
+                self._keep_claims(set())
+                await self._stop_reporting()
                 self._rebalances.needs_takeover, self.reloads, self._report_at_s = True, self.reloads + 1, 0
                 self.problem = str(error) if isinstance(error, StoreUnavailableError) else self.problem
                 with contextlib.suppress(TimeoutError):
@@ -224,7 +283,7 @@ class Worker:
             except IllegalStateError:
                 # A partition was taken away between two of our calls; its rebalance will tell us.
                 self._rebalances.needs_takeover = True
-                await asyncio.sleep(_POLL_MS / 1000)
+                await asyncio.sleep(_POLL_S)
 
     async def _give_up_for_now(self, topic: str, error: BaseException | None) -> None:
         refused = isinstance(error, StoreUnavailableError)
@@ -254,97 +313,139 @@ class Worker:
             await asyncio.to_thread(self._store.report_blindness, cluster, blindness)
 
     async def _poll(self) -> bool:
-        """Fetches and processes one round of records. False means that there was nothing to do."""
+        """Fetches, and gives the clusters a round of turns. False means that there was nothing to do."""
         if time.monotonic() >= self._retry_at_s:
             self._rebalances.needs_takeover, self._retry_at_s = True, math.inf
         if self._rebalances.needs_takeover and self._rebalances.has_assignment:
             await self._take_over()
+        await self._adopt_claimed()
+        self._follow_up()
+        is_ready = any(each.is_ready() for each in self._owned.values())
+        if not await self._fetch(0 if is_ready else _GLANCE_S if self._claims else _POLL_S):
+            return True
+        busy = bool(self._claims) or any(each.waiting for each in self._owned.values())
+        if any(each.is_ready() for each in self._owned.values()):
+            await self._round()
+        self._collect_garbage()
+        return busy
+
+    def _collect_garbage(self) -> None:
+        if not (self._claims or any(each.is_writing for each in self._owned.values())):
+            self._garbage.collect_if_due()
+
+    async def _fetch(self, wait_s: float) -> bool:
+        """False if a rebalance is under way, or has yet to be acted on."""
+        full = {partition for partition, each in self._owned.items() if len(each.waiting) >= _MAX_RECORDS}
+        wanted = self._consumer.assignment() - full if full else ()
+        if full and not wanted:
+            return self._rebalances.is_stable
         try:
             # `getmany`'s own time-out doesn't cover a rebalance, which lasts as long as the broker is away.
             async with asyncio.timeout(_REBALANCE_WAIT_S):
-                batches = await self._consumer.getmany(timeout_ms=_POLL_MS, max_records=_MAX_RECORDS)
+                batches = await self._consumer.getmany(
+                    *wanted, timeout_ms=int(1000 * wait_s), max_records=_MAX_RECORDS
+                )
         except TimeoutError:
-            return True
+            return False
         if self._rebalances.needs_takeover:
-            return True
-        await self._publish_offsets(await self._process(batches))
-        return bool(batches)
+            return False
+        for partition in batches.keys() & self._owned.keys():
+            self._owned[partition].add(batches[partition])
+        return True
 
-    async def _process(
-        self, batches: dict[TopicPartition, list[ConsumerRecord[bytes, bytes]]]
-    ) -> list[TopicPartition]:
-        """Gives each cluster its turn, longest uncommitted first. Returns the partitions that committed."""
-        committed, until_s = [], time.monotonic() + _PERIODIC_COMMITS_S
-        for turn, (partition, owned) in enumerate(
-            sorted(self._owned.items(), key=lambda each: each[1].committed_at_s)
-        ):
-            has_time = not turn or time.monotonic() < until_s
-            if partition not in batches and not (has_time and owned.is_due()):
-                continue
-            before, periodic_at_s = owned.runner.committed_offset, owned.committed_at_s
-            try:
-                # In a thread, so that heartbeats go on however long a window or a commit takes.
-                took_all = await asyncio.to_thread(owned.process, batches.get(partition, []), has_time)
-            except Exception as error:
-                del self._owned[partition]
-                if isinstance(error, FencedError):
-                    raise
-                # The database may well take the other clusters' commits, so only the first tries reload all.
-                may_pass = self._failures[partition.topic] < _ALERT_AFTER_FAILURES - 1
-                if isinstance(error, StoreUnavailableError) and may_pass:
-                    self._failures[partition.topic] += 1
-                    raise
-                # Records that were fetched for the later clusters have not been fed to them.
-                for other, waiting in self._owned.items():
-                    self._consumer.seek(other, waiting.runner.read_from)
-                raise _ClusterError(partition.topic) from error
-            if not took_all:
-                self._consumer.seek(partition, owned.runner.read_from)
-            if owned.runner.committed_offset != before:
-                committed.append(partition)
-                if owned.committed_at_s != periodic_at_s:
-                    del self._failures[partition.topic]
-        return committed
+    async def _round(self) -> None:
+        """In a thread, so that heartbeats and fetches go on however long a window or a commit takes."""
+        turns = asyncio.wrap_future(self._feeder.submit(_take_turns, self._owned))
+        try:
+            while not (await asyncio.wait([turns], timeout=_GLANCE_S))[0] and self._rebalances.is_stable:
+                await self._fetch(0)
+        finally:
+            if failure := await turns:
+                self._drop(*failure)
+
+    def _follow_up(self) -> None:
+        """Does what the last round's turns have asked of the loop."""
+        for partition, owned in self._owned.items():
+            if owned.has_stored:
+                owned.has_stored = False
+                del self._failures[partition.topic]
+            if owned.must_seek and self._rebalances.is_stable:
+                self._consumer.seek(partition, owned.seek())
+
+    def _drop(self, partition: TopicPartition, error: Exception) -> NoReturn:
+        del self._owned[partition]
+        self._garbage.note_dropped_state()
+        if isinstance(error, FencedError):
+            raise error
+        # The database may well take the other clusters' commits, so only the first tries reload all.
+        may_pass = self._failures[partition.topic] < _ALERT_AFTER_FAILURES - 1
+        if isinstance(error, StoreUnavailableError) and may_pass:
+            self._failures[partition.topic] += 1
+            raise error
+        raise _ClusterError(partition.topic) from error
 
     async def _take_over(self) -> None:
-        """Keep the clusters that are still ours, claim the others, and read each from where it stands."""
+        """Keep the clusters that are still ours and read each from where it stands, and claim the others."""
         self._rebalances.needs_takeover, self._has_joined = False, True
         assigned = self._consumer.assignment()
         self._consumer.pause(*assigned)
-        self._owned = {partition: owned for partition, owned in self._owned.items() if partition in assigned}
+        self._keep_claims(assigned)
         for topic in self._failures.keys() - {partition.topic for partition in assigned}:
             del self._failures[topic]
-        for partition in sorted(assigned):
+        for partition in list(self._owned):
+            if partition in assigned and await asyncio.to_thread(self._still_owns, partition):
+                self._read_on(partition)
+            else:
+                del self._owned[partition]
+                self._garbage.note_dropped_state()
+        # So that the old state and the new are not in memory together.
+        self._collect_garbage()
+        for partition in sorted(assigned - self._owned.keys() - self._claims.keys()):
             if partition.partition != 0:
                 logger.error("%s must have one partition; partition %d is not read", *partition)
                 continue
             cluster = partition.topic.removeprefix(self._kafka.telemetry_prefix)
-            owned = self._owned.get(partition)
-            if owned is None or not await asyncio.to_thread(self._store.owns, cluster, owned.runner.epoch):
-                self._owned.pop(partition, None)
-                if (runner := await self._claim(partition.topic, cluster)) is None:
-                    continue
-                owned = self._owned[partition] = OwnedCluster(runner, self._settings, self.records)
-                logger.info("cluster %s: taken over at offset %d", cluster, runner.committed_offset)
-                await self._offsets.rewind_if_ahead(partition, runner)
-            owned.runner.verify_again()
-            self._consumer.seek(partition, owned.runner.read_from)
-            self._consumer.resume(partition)
+            self._claims[partition] = self._loader.submit(
+                ClusterRunner, cluster, self._store, self._detection
+            )
 
-    async def _claim(self, topic: str, cluster: str) -> ClusterRunner | None:
-        try:
-            return await asyncio.to_thread(ClusterRunner, cluster, self._store, self._detection)
-        except StoreUnavailableError:
-            raise
-        except Exception as error:
-            if self._draining:
+    def _still_owns(self, partition: TopicPartition) -> bool:
+        runner = self._owned[partition].runner
+        return self._store.owns(runner.cluster, runner.epoch)
+
+    def _keep_claims(self, partitions: Collection[TopicPartition]) -> None:
+        for partition in self._claims.keys() - partitions:
+            self._claims.pop(partition).cancel()
+            self._garbage.note_dropped_state()
+
+    async def _adopt_claimed(self) -> None:
+        for partition in [partition for partition, claim in self._claims.items() if claim.done()]:
+            if not self._rebalances.is_stable:
+                return
+            try:
+                runner = self._claims.pop(partition).result()
+            except StoreUnavailableError:
                 raise
-            await self._give_up_for_now(topic, error)
-            return None
+            except Exception as error:
+                raise _ClusterError(partition.topic) from error
+            if (warm_up_ms := runner.warm_up_ms()) is not None:
+                async with asyncio.timeout(self._kafka.request_timeout_s):
+                    first = (await self._consumer.offsets_for_times({partition: warm_up_ms}))[partition]
+                if first:
+                    runner.warm_up_from(first.offset)
+            self._owned[partition] = OwnedCluster(runner, self._settings, self.records, self._writer)
+            logger.info("cluster %s: taken over at offset %d", runner.cluster, runner.committed_offset)
+            await self._offsets.rewind_if_ahead(partition, runner)
+            self._read_on(partition)
 
-    async def _publish_offsets(self, partitions: list[TopicPartition]) -> None:
-        offsets = {partition: self._owned[partition].runner.committed_offset for partition in partitions}
-        await self._offsets.publish(offsets)
+    def _read_on(self, partition: TopicPartition) -> None:
+        owned = self._owned[partition]
+        owned.runner.verify_again()
+        self._consumer.seek(partition, owned.seek())
+        self._consumer.resume(partition)
+
+    async def _publish_offsets(self) -> None:
+        await self._offsets.publish({key: each.runner.committed_offset for key, each in self._owned.items()})
 
     async def _caught_up(self) -> bool:
         topics = await self._topics()

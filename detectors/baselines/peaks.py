@@ -38,7 +38,7 @@ class Peaks(Columns):
     def __init__(self) -> None:
         super().__init__()
         self._day = 0
-        self._past: dict[int, tuple[DayPeaks, ...]] = {}
+        self.past: dict[int, tuple[DayPeaks, ...]] = {}
 
     def learn(self, window: Window) -> None:
         if (day := (window.end_ms - 1) // DAY_MS) != self._day:
@@ -82,12 +82,12 @@ class Peaks(Columns):
         for slot in where_true(self.gpus > 0).tolist():
             *past, last = self.days(slot)
             ended = (*past, replace(last, utilization_s=(), load_s=()))
-            self._past[slot] = tuple(each for each in ended if last.day - PEAK_DAYS < each.day <= last.day)
+            self.past[slot] = tuple(each for each in ended if last.day - PEAK_DAYS < each.day <= last.day)
         self.reset(slice(None))
         self._day = day
 
     def days(self, slot: int) -> tuple[DayPeaks, ...]:
-        past = self._past.get(slot, ())
+        past = self.past.get(slot, ())
         if not self.gpus[slot]:
             return past
         utilization_s, load_s = tuple(self.utilization_s[slot].tolist()), tuple(self.load_s[slot].tolist())
@@ -115,16 +115,16 @@ class Peaks(Columns):
             for name, array in self.arrays().items():
                 array[slot] = getattr(today, name)
         if days:
-            self._past[slot] = days
+            self.past[slot] = days
 
     def slots(self) -> list[int]:
         """The baselines that have any peaks."""
-        return [*self._past, *where_true(self.gpus > 0).tolist()]
+        return [*self.past, *where_true(self.gpus > 0).tolist()]
 
     def forget(self, slots: list[int]) -> None:
         self.reset(slots)
         for slot in slots:
-            self._past.pop(slot, None)
+            self.past.pop(slot, None)
 
 
 def _peak_pct(bands_s: tuple[int, ...]) -> int:

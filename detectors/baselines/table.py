@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from copy import deepcopy
 from enum import IntEnum
 from math import isnan
 
@@ -251,6 +252,12 @@ class Baselines(Columns):
         for columns in (self, self.all_day, self.hourly, *self._of_rules.values()):
             columns.reset(list(gone.values()))
         self.peaks.forget(list(gone.values()))
+
+    def copy(self) -> "Baselines":
+        """Many times as fast as `rows`, which another thread can then take from the copy."""
+        # These hold only values that never change, which `deepcopy` would go through one by one.
+        shallow = self._slots.of, self.peaks.past
+        return deepcopy(self, {id(each): each.copy() for each in shallow})
 
     def rows(self) -> list[Baseline]:
         rows = (

@@ -17,6 +17,7 @@ from schemas.incidents import Incident
 from schemas.ledger import PoolChange
 from schemas.store import Baseline, FencedError, NodeGpus, Output
 from sinks.database import tables
+from sinks.database.account_fences import lock_accounts
 from sinks.database.connection import Database
 from sinks.database.fleet_objects import read_objects
 from sinks.goodput.writing import write_run_times
@@ -146,6 +147,7 @@ class BackfillStore:
         epoch = row.epoch + int(ends_epoch)
         values = {"epoch": epoch, "reset_epoch": epoch if ends_epoch else row.reset_epoch}
         connection.execute(update(tables.clusters).where(row.name == self.backfill.cluster).values(values))
+        lock_accounts(connection, self.backfill.cluster)
 
     def _write(self, connection: Connection, output: Output) -> None:
         database, (cluster, _, until_ms, _) = self._database, self.backfill

@@ -1,7 +1,7 @@
 """The `Store` protocol on SQL. Prices are applied here, as rows are written."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delete, insert, select, update
@@ -9,11 +9,22 @@ from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delet
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import FleetObject
 from schemas.events import SourceStatus
-from schemas.store import Blindness, Checkpoint, Claim, Commit, DeadLetter, FencedError, Lag
+from schemas.store import (
+    AccountsCommit,
+    Blindness,
+    Checkpoint,
+    Claim,
+    Commit,
+    DeadLetter,
+    FencedError,
+    Lag,
+    Output,
+)
 from schemas.text import digest, printable
 from sinks.alerts.watchdog import write_blindness, write_source_status
 from sinks.clock import wall_clock
 from sinks.database import tables
+from sinks.database.account_fences import claim_accounts, count_commit, lock_accounts
 from sinks.database.backfills import ask_for_backfill
 from sinks.database.connection import Database
 from sinks.database.fleet_objects import read_objects
@@ -51,8 +62,9 @@ class SqlStore:
             .returning(clusters.epoch, clusters.next_offset, clusters.last_time_ms, clusters.live)
         )
         with self._database.transaction() as connection:
-            # From here the cluster's row is locked, so the old owner can't commit between these reads.
+            # From here the cluster's rows are locked, so the old owner can't commit between these reads.
             epoch, offset, last_time_ms, live = connection.execute(take).one()
+            claim_accounts(self._database, connection, cluster)
             if epoch == 1 and self._history_days:
                 ask_for_backfill(self._database, connection, cluster, self._history_days)
             booked = select(cursors.node, cursors.booked_until).where(cursors.cluster == cluster)
@@ -63,7 +75,7 @@ class SqlStore:
                 still_followed(connection, cluster),
                 read_objects(connection, cluster),
                 {node: to_ms(until) for node, until in connection.execute(booked)},
-                _read_checkpoint(connection, cluster),
+                self._read_checkpoint(connection, cluster, offset),
                 bool(live),
                 recovered_since(connection, cluster, to_datetime(last_time_ms - DAY_MS))
                 if last_time_ms
@@ -95,8 +107,9 @@ class SqlStore:
         changes = [(change.type, self._prices.apply(change.incident)) for change in output.changes]
         with self._database.transaction() as connection:
             if (fenced := connection.execute(fence).first()) is None:
-                _raise_if_reset(connection, [cluster])
-                raise FencedError(f"cluster {cluster} has another owner, or the database was restored")
+                _refuse(connection, cluster)
+            if commit.accounts_commits and lock_accounts(connection, cluster) != commit.accounts_commits:
+                _refuse(connection, cluster)
             is_dated = commit.is_dated or bool(fenced.live)
             write_placements(self._database, connection, cluster, output.inventories)
             reopened = write_incidents(self._database, connection, incidents, changes, is_dated)
@@ -107,16 +120,31 @@ class SqlStore:
                 excuse_marked(self._database, connection, incident)
             revised = {each.id: each for _, each in changes}.values()
             write_attempts(self._database, connection, output.attempts, revised)
-            write_ledger(self._database, connection, self._prices, cluster, output.ledger)
-            write_goodput(self._database, connection, self._prices, cluster, output)
-            write_pool_changes(self._database, connection, cluster, output.pool_changes)
-            self._move_cursors(connection, cluster, output.cursors)
             self._write_objects(connection, cluster, output.objects)
-            write_usage(self._database, connection, cluster, output.usage)
-            write_steps(connection, cluster, output.metric_steps)
             _set_aside(connection, cluster, commit.dead_letters)
-            if commit.checkpoint:
-                self._write_checkpoint(connection, cluster, commit.checkpoint)
+            self._write_accounts(connection, cluster, output, commit.checkpoint)
+
+    def commit_accounts(self, commit: AccountsCommit) -> None:
+        cluster = commit.cluster
+        with self._database.transaction() as connection:
+            if not count_commit(connection, cluster, commit.number):
+                _refuse(connection, cluster)
+            self._write_accounts(connection, cluster, commit.output, commit.checkpoint)
+            # Whoever has raised the epoch without our seeing it here is waiting for our lock.
+            if not connection.scalar(select(tables.clusters.c.name).where(self._are_accounts_ours(commit))):
+                _refuse(connection, cluster)
+
+    def _write_accounts(
+        self, connection: Connection, cluster: str, output: Output, checkpoint: Checkpoint | None
+    ) -> None:
+        write_ledger(self._database, connection, self._prices, cluster, output.ledger)
+        write_goodput(self._database, connection, self._prices, cluster, output)
+        write_pool_changes(self._database, connection, cluster, output.pool_changes)
+        self._move_cursors(connection, cluster, output.cursors)
+        write_usage(self._database, connection, cluster, output.usage)
+        write_steps(connection, cluster, output.metric_steps)
+        if checkpoint:
+            self._write_checkpoint(connection, cluster, checkpoint)
 
     @staticmethod
     def _is_ours(commit: Commit) -> ColumnElement[bool]:
@@ -124,6 +152,14 @@ class SqlStore:
         row = tables.clusters.c
         return and_(
             row.name == commit.cluster, row.epoch == commit.epoch, row.next_offset == commit.from_offset
+        )
+
+    @staticmethod
+    def _are_accounts_ours(commit: AccountsCommit) -> ColumnElement[bool]:
+        """Nobody has claimed the cluster since, and the commit that covered these records is still there."""
+        row = tables.clusters.c
+        return and_(
+            row.name == commit.cluster, row.epoch == commit.epoch, row.next_offset >= commit.to_offset
         )
 
     def report(self, lags: Sequence[Lag]) -> None:
@@ -182,6 +218,17 @@ class SqlStore:
         gone = [digest(key) for key, found in objects.items() if found is None]
         _delete(connection, tables.fleet_objects.c.key, cluster, gone)
 
+    def _read_checkpoint(self, connection: Connection, cluster: str, stored_offset: int) -> Checkpoint:
+        """A new cluster gets an empty snapshot at offset 0, which tells it from one that has lost its own."""
+        row = tables.snapshots.c
+        empty = {"cluster": cluster, "next_offset": stored_offset, "arrays": b""}
+        connection.execute(self._database.insert(tables.snapshots).values(empty).on_conflict_do_nothing())
+        offset, snapshot = connection.execute(
+            select(row.next_offset, row.arrays).filter_by(cluster=cluster)
+        ).one()
+        baselines = [baseline for _, baseline in read_baselines(connection, BaselineScope(cluster))]
+        return Checkpoint(offset, snapshot, baselines)
+
     def _write_checkpoint(self, connection: Connection, cluster: str, checkpoint: Checkpoint) -> None:
         snapshot = {"cluster": cluster, "next_offset": checkpoint.offset, "arrays": checkpoint.snapshot}
         self._database.upsert(connection, tables.snapshots, [snapshot])
@@ -193,6 +240,11 @@ class SqlStore:
 def has_clusters(database: Database) -> bool:
     with database.transaction(write=False) as connection:
         return connection.scalar(select(tables.clusters.c.name).limit(1)) is not None
+
+
+def _refuse(connection: Connection, cluster: str) -> NoReturn:
+    _raise_if_reset(connection, [cluster])
+    raise FencedError(f"cluster {cluster} has another owner, or the database was restored")
 
 
 def _raise_if_reset(connection: Connection, clusters: list[str]) -> None:
@@ -207,16 +259,6 @@ def _delete(connection: Connection, column: Column[Any], cluster: str, values: l
     if values:
         statement = delete(column.table).where(column.table.c.cluster == cluster, column == bindparam("gone"))
         connection.execute(statement, [{"gone": value} for value in values])
-
-
-def _read_checkpoint(connection: Connection, cluster: str) -> Checkpoint:
-    snapshots = tables.snapshots.c
-    saved = connection.execute(
-        select(snapshots.next_offset, snapshots.arrays).where(snapshots.cluster == cluster)
-    )
-    offset, snapshot = saved.first() or (0, b"")
-    baselines = [baseline for _, baseline in read_baselines(connection, BaselineScope(cluster))]
-    return Checkpoint(offset, snapshot, baselines)
 
 
 def _set_aside(connection: Connection, cluster: str, letters: list[DeadLetter]) -> None:

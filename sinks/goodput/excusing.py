@@ -13,6 +13,7 @@ from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime, to_ms
 from schemas.goodput import MEASURES, SLOWDOWN_KINDS, Measure, RunTime
 from schemas.incidents import AffectedWork, Incident
 from sinks.database import tables
+from sinks.database.account_fences import lock_accounts
 from sinks.database.connection import Database, in_chunks
 from sinks.goodput.hours import RunHour
 from sinks.goodput.rows import add_hours, read_hours
@@ -42,6 +43,7 @@ def excuse_marked(database: Database, connection: Connection, incident: Incident
     row = tables.incidents.c
     family = read_stored(connection, or_(row.id == incident.id, row.caused_by == incident.id))
     if own := [each.unhandled for each in family if each.shown.kind in ("hang", *SLOWDOWN_KINDS)]:
+        lock_accounts(connection, incident.cluster)
         starts_ms, ends_ms = zip(*map(_span_ms, own), strict=True)
         _excuse(database, connection, incident.cluster, (min(starts_ms), max(ends_ms)))
 

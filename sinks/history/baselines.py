@@ -13,6 +13,7 @@ from schemas.incidents import encode_json
 from schemas.store import Baseline, DayPeaks, FencedError, StoreUnavailableError
 from schemas.text import digest
 from sinks.database import tables
+from sinks.database.account_fences import lock_accounts
 from sinks.database.connection import Database
 
 logger = logging.getLogger(__name__)
@@ -114,6 +115,7 @@ def reset_baselines(database: Database, names: Sequence[tuple[str, str, str]]) -
         for cluster in sorted({cluster for cluster, _, _ in names}):
             fence = update(tables.clusters).where(cluster_row.name == cluster)
             connection.execute(fence.values(epoch=cluster_row.epoch + 1, reset_epoch=cluster_row.epoch + 1))
+            lock_accounts(connection, cluster)
         connection.execute(
             delete(tables.baselines).where(row.cluster == bindparam("own"), row.key == bindparam("gone")),
             [{"own": cluster, "gone": digest(workload, model)} for cluster, workload, model in names],

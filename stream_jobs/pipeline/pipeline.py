@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from schemas.store import Baseline, Output
 from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.accounting.accounting import Accounting
 from stream_jobs.pipeline.accounting.goodput.tracker import GoodputTracker
+from stream_jobs.pipeline.accounting.ledger import Accounts
 from stream_jobs.pipeline.clock.event_time import event_time_ms
 from stream_jobs.pipeline.detection import Detection
 from stream_jobs.pipeline.fleet.admission import is_new
@@ -54,7 +56,10 @@ class Pipeline:
         self.baselines = Baselines(baselines)
         # The state of the clock that dates our records, which is saved and restored with our own.
         self.log_clock: Section = {}
+        # Set while records are read again from before a snapshot. A node with no cursor has since left.
+        self.skips_new_nodes = False
         self._clock = snapshot.Clock()
+        self._accounts = Accounts()
         self._lateness_ms = settings.lateness_s * 1000
 
         self._model = model = ClusterModel(self.baselines, settings.booting_s)
@@ -111,6 +116,8 @@ class Pipeline:
 
     def _take_from(self, record: Record, node_name: str) -> None:
         """Ingests a record whose sender the host router has identified."""
+        if self.skips_new_nodes and node_name not in self.ledger.cursors:
+            return
         try:
             self._ingest.apply(self._membership.seen(node_name, self._clock), record, self._clock)
         except DroppedError as reason:
@@ -154,6 +161,10 @@ class Pipeline:
         return self._clock.now_ms
 
     @property
+    def closed_until_ms(self) -> int:
+        return self._clock.closed_until_ms
+
+    @property
     def source(self) -> SourceStatus | None:
         return self._model.status.source
 
@@ -170,25 +181,22 @@ class Pipeline:
         return bool(self._publisher.output.changes)
 
     def take_changes(self) -> Output:
-        """Takes the output without the ledger, usage and history.
-
-        After a crash, a replay brings those back.
-        """
-        output, kept = self.take_output(with_usage=False), self._publisher.output
-        kept.ledger, kept.cursors, kept.pool_changes = output.ledger, output.cursors, output.pool_changes
-        output.ledger, output.cursors, output.pool_changes = [], {}, []
-        kept.run_times, kept.losses, output.run_times, output.losses = output.run_times, output.losses, [], []
-        return output
-
-    def take_output(self, with_usage: bool = True) -> Output:
+        """Takes the output without the accounts. After a crash, a replay brings those back."""
         output, self._publisher.output = self._publisher.output, Output()
         output.objects = self._model.cache.take_changes()
         output.inventories = self._model.inventories.take()
         output.nodes = self._observer.take() if self._observer else []
         output.attempts = self.runs.take()
-        if with_usage:
-            self._accounting.fill(output, self._clock)
         return output
+
+    def take_accounts(self, with_usage: bool = True) -> Accounts:
+        accounts, self._accounts = self._accounts, Accounts()
+        if with_usage:
+            self._accounting.fill(accounts.output, self._clock)
+        return accounts
+
+    def take_output(self, with_usage: bool = True) -> Output:
+        return self.take_changes().then(self.take_accounts(with_usage).finish())
 
     def _advance(self, now_ms: int) -> None:
         clock = self._clock
@@ -273,8 +281,8 @@ class Pipeline:
         self._flush_ledger()
 
     def _flush_ledger(self) -> None:
-        self.ledger.flush(self._publisher.output)
-        self._publisher.output.losses += self._goodput.take_losses()
+        self.ledger.flush(self._accounts)
+        self._accounts.output.losses += self._goodput.take_losses()
 
     def _parts(self) -> dict[str, Stateful]:
         """The parts that have state, by their names in a snapshot."""
@@ -299,8 +307,9 @@ class Pipeline:
         core = snapshot.Core(
             tuple(METRICS), self.ledger.capacity, self._clock, nodes, self._model.cache.all()
         )
-        parts = {name: part.save() for name, part in self._parts().items()}
-        return snapshot.pack({"core": to_section(core), "log_clock": self.log_clock, **parts})
+        # One at a time, since some parts make a large copy to be saved.
+        parts = ((name, part.save()) for name, part in self._parts().items())
+        return snapshot.pack(chain([("core", to_section(core)), ("log_clock", self.log_clock)], parts))
 
     def restore(self, saved_bytes: bytes) -> list[str]:
         """Load a snapshot into a new pipeline. Returns the sections that didn't fit and start cold."""

@@ -4,10 +4,11 @@ import io
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 import cramjam
+import msgspec
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
@@ -16,9 +17,13 @@ from detectors.arrays.state import Section
 from schemas.cluster import FleetObject
 from stream_jobs.pipeline.fleet.state import Node
 
+_Order = Literal["C", "F"]
+_LAYOUT = msgspec.json.Decoder(tuple[str, tuple[int, ...], _Order])
 _UNREADABLE = (
     OSError,
+    TypeError,
     ValueError,
+    msgspec.DecodeError,
     EOFError,
     RuntimeError,
     zipfile.BadZipFile,
@@ -48,16 +53,38 @@ class Core(Struct):
     objects: list[FleetObject]
 
 
-def pack(sections: Mapping[str, Section]) -> bytes:
-    """A zip of .npy files, each under zstd. Zip's own deflate would hold a large cluster up for seconds."""
+def pack(sections: Iterable[tuple[str, Section]]) -> bytes:
+    """A zip of arrays, each under zstd, with its type and shape as its comment.
+
+    Zip's own deflate would hold a large cluster up for seconds. Higher levels of zstd save only a tenth.
+    """
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for section, named in sections.items():
+        for section, named in sections:
             for name, array in named.items():
-                np.lib.format.write_array(plain := io.BytesIO(), array, allow_pickle=False)
-                packed = cramjam.zstd.compress(plain.getvalue(), level=1)
-                archive.writestr(zipfile.ZipInfo(f"{section}/{name}"), bytes(packed))
+                entry, order = zipfile.ZipInfo(f"{section}/{name}"), _order(array)
+                entry.comment = msgspec.json.encode((array.dtype.str, array.shape, order))
+                packed = cramjam.zstd.compress(_bytes_of(array, order), level=1)
+                archive.writestr(entry, bytes(packed))
     return buffer.getvalue()
+
+
+def _order(array: NDArray[Any]) -> _Order:
+    return "F" if array.flags.f_contiguous else "C"
+
+
+def _bytes_of(array: NDArray[Any], order: _Order) -> memoryview:
+    """A view, unless the array has gaps."""
+    return array.ravel(order).view(np.uint8).data
+
+
+def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> NDArray[Any]:
+    dtype, shape, order = _LAYOUT.decode(entry.comment)
+    array = np.empty(shape, dtype, order)
+    # numpy refuses to view an array of objects as bytes.
+    if cramjam.zstd.decompress_into(archive.read(entry), _bytes_of(array, order)) != array.nbytes:
+        raise EOFError
+    return array
 
 
 def unpack(snapshot: bytes) -> Mapping[str, Section]:
@@ -65,10 +92,9 @@ def unpack(snapshot: bytes) -> Mapping[str, Section]:
     sections: dict[str, dict[str, NDArray[Any]]] = defaultdict(dict)
     try:
         with zipfile.ZipFile(io.BytesIO(snapshot)) as archive:
-            for key in archive.namelist():
-                section, _, name = key.partition("/")
-                plain = bytes(cramjam.zstd.decompress(archive.read(key)))
-                sections[section][name] = np.lib.format.read_array(io.BytesIO(plain), allow_pickle=False)
+            for entry in archive.infolist():
+                section, _, name = entry.filename.partition("/")
+                sections[section][name] = _read_array(archive, entry)
     except _UNREADABLE:
         sections.clear()
     return sections

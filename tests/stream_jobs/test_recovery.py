@@ -10,6 +10,8 @@ from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 from sqlalchemy import update
 
 import sinks.database.connection
+from schemas.cluster import ClusterNode, ClusterState
+from schemas.events import Bindings, Inventory, Samples, Timed, as_recording
 from schemas.kafka_client import client_options
 from schemas.store import StoreUnavailableError
 from schemas.wire import encode_message
@@ -19,10 +21,11 @@ from sinks.database.store import SqlStore
 from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
-from stream_jobs.runner import ClusterRunner
+from stream_jobs.runner import ClusterRunner, MemoryRun
 from tests.support import services
+from tests.support.clocks import booked_minutes, live_log, wrong
 from tests.support.commands import run
-from tests.support.database_check import play, rows, stored_incidents
+from tests.support.database_check import play, rows, stored_events, stored_incidents, stored_ledger
 from tests.support.scenarios import IDLE, Scenario, at_minute, minute_of, records
 
 SLOW = records(Scenario(40, every_s=30).set(5, 25, [1], sm_clock_mhz=1500, power_w=520))
@@ -158,6 +161,63 @@ def test_records_that_expired_unread_are_reported_once_and_booked_as_unmeasured(
     assert drain(caplog) == []
     minutes = dict(deployment.sql("SELECT state, sum(gpu_ms) / 4 / 60000 FROM ledger GROUP BY state"))
     assert minutes == {"busy": 20, "unmeasured": 20}
+
+
+def seldom_repeating(scenario):
+    """As collectors do, the node says what it has and who holds it only every five minutes."""
+    events = scenario.events()
+    state = [each.event for each in events[:2]]
+    ticks = {each.time_ms for each in events if isinstance(each.event, Samples)}
+    times_ms = ticks & {at_minute(minute) for minute in range(4, 99, 5)}
+    repeats = [Timed(time_ms, each) for time_ms in (events[0].time_ms, *times_ms) for each in state]
+    return repeats + [each for each in events if not isinstance(each.event, Inventory | Bindings)]
+
+
+@pytest.mark.parametrize("loss", ["DELETE FROM snapshots", "UPDATE snapshots SET arrays = 'rubbish'"])
+def test_a_worker_without_its_snapshot_warms_up_and_repeats_nothing(deployment, monkeypatch, loss):
+    staying = Scenario(40, 2, 30).xid(18, 31).xid(22, 79, 1)
+    # Its cursor is dropped with the snapshot, and the warm-up meets its last samples again.
+    leaving = Scenario(15, 2, 30, node="gone").silent(14.7, 16).event(14, ClusterState(0, 1, ()))
+    leaving.event(1, ClusterState(0, 1, (ClusterNode(name="gone", state="ready"),)))
+    log = list(
+        as_recording(
+            sorted(seldom_repeating(staying) + seldom_repeating(leaving), key=lambda each: each.time_ms),
+            "test",
+        )
+    )
+    before = log[: offset_of(20.6, log)]
+    deployment.send("lab", before)
+    assert run("process", "--drain").returncode == 0
+    assert deployment.sql("SELECT node FROM ledger_cursors") == [("n1",)]
+    deployment.sql(f"{loss} RETURNING 1")
+    deployment.send("lab", log[len(before) :])
+    fed, feed = [], ClusterRunner.feed
+    monkeypatch.setattr(ClusterRunner, "feed", lambda self, *each: fed.append(each[1]) or feed(self, *each))
+    assert run("process", "--drain").returncode == 0
+    assert min(fed) == at_minute(14)
+    with closing(Database(deployment.url)) as database:
+        undisturbed = MemoryRun("lab", DetectionSettings()).run(log)
+        assert stored_ledger(database, "lab") == list(undisturbed.ledger())
+        opened = [
+            (each.data.kind, each.data.id)
+            for each in stored_events(database, "lab")
+            if each.type.endswith("opened")
+        ]
+    assert sorted(opened) == sorted((each.kind, each.id) for each in undisturbed.incidents())
+
+
+@pytest.mark.parametrize("by_minutes", [-60, 60])
+def test_a_warm_up_does_not_follow_a_step_of_the_clock_again(one_database, by_minutes):
+    log = live_log([Scenario(30, every_s=30)], {"n1": wrong(by_minutes, 10)})
+    play(one_database, log[: len(log) * 2 // 3], checkpoint=True)
+    with one_database.transaction() as connection:
+        connection.execute(update(tables.snapshots).values(arrays=b"rubbish"))
+    runner = ClusterRunner("test", SqlStore(one_database, Prices(PriceSettings())), DetectionSettings())
+    runner.warm_up_from(0)
+    for record in log:
+        runner.feed_record(record)
+    runner.commit(checkpoint=True)
+    assert booked_minutes(stored_ledger(one_database)).total() == pytest.approx(30, abs=0.6)
 
 
 def test_a_database_restored_from_a_backup_is_reported_once_and_catches_up(deployment, postgres, caplog):

@@ -1,8 +1,6 @@
 """A worker evaluates what arrives, or people hear that it doesn't."""
 
-import asyncio
-import threading
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import psycopg
 import pytest
@@ -16,15 +14,13 @@ from sinks.ledger.prices import Prices, PriceSettings
 from stream_jobs import worker as worker_module
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import ClusterRunner
-from stream_jobs.settings import WorkerSettings
-from stream_jobs.worker import Worker
 from tests.support import services
 from tests.support.clocks import MINUTES, booked_minutes, live_log, slow_node, wrong
 from tests.support.commands import run, run_json
 from tests.support.database_check import stored_incidents, stored_ledger
 from tests.support.scenarios import Scenario, at_minute, records
 from tests.support.services import wait_for
-from warpvane.services.monitoring.services import WorkerProbe
+from tests.support.workers import working
 
 
 def test_wrong_clocks_on_a_create_time_topic_leave_every_node_evaluated_and_booked_once(deployment):
@@ -72,24 +68,6 @@ def test_samples_that_keep_being_dropped_are_one_incident(one_database, spoil, n
     causes = [(each.severity, each.nodes, each.summary.partition("(")[2].partition(")")[0]) for each in found]
     assert causes == expected
     assert all(each.resolution == "recovered" for each in found)
-
-
-@contextmanager
-def working(deployment):
-    """A worker in this process, so that it can be made to retry at once."""
-    with closing(Database(deployment.url)) as database, closing(asyncio.new_event_loop()) as loop:
-        database.migrate()
-        settings, stop = WorkerSettings(deployment.kafka.anomaly_topic, commit_every_s=1), asyncio.Event()
-        worker = Worker(
-            deployment.kafka, settings, DetectionSettings(), SqlStore(database, Prices(PriceSettings()))
-        )
-        thread = threading.Thread(target=loop.run_until_complete, args=(worker.run(stop),))
-        thread.start()
-        try:
-            yield WorkerProbe(worker)
-        finally:
-            loop.call_soon_threadsafe(stop.set)
-            thread.join()
 
 
 def administer(url, *reports):

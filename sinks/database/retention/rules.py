@@ -280,6 +280,7 @@ def _last_rows(is_gone: tuple[ColumnElement[bool], ...]) -> Iterator[Sweep]:
         tables.pool_changes,
         tables.node_changes,
         tables.snapshots,
+        tables.account_fences,
     ):
         yield Sweep(table, (table.c.cluster.in_(empty),))
     yield Sweep(tables.clusters, (*is_gone, *is_empty))

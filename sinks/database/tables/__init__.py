@@ -16,6 +16,7 @@ from sinks.database.tables.cost import ledger_pools as ledger_pools
 from sinks.database.tables.cost import pool_changes as pool_changes
 from sinks.database.tables.cost import settled_lines as settled_lines
 from sinks.database.tables.cost import settlements as settlements
+from sinks.database.tables.fleet import account_fences as account_fences
 from sinks.database.tables.fleet import backfills as backfills
 from sinks.database.tables.fleet import baselines as baselines
 from sinks.database.tables.fleet import clusters as clusters

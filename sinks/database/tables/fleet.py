@@ -36,6 +36,15 @@ clusters = Table(
     Column("own_settings", Text, nullable=False),
 )
 
+# A worker holds this row while it writes the ledger, so that its row in `clusters` stays free for alerts.
+account_fences = Table(
+    "account_fences",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    # How many times the present owner has written them.
+    Column("commits", BigInteger, nullable=False),
+)
+
 snapshots = Table(
     "snapshots",
     metadata,

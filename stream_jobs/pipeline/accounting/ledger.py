@@ -3,7 +3,7 @@
 from collections import Counter
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
 from detectors.arrays.columns import Bools, Column, Columns
 from schemas.clock import HOUR_MS, MINUTE_MS
@@ -22,6 +22,24 @@ class ClusterGap(Struct):
     to_ms: int
     # The GPUs that were booked as unmeasured in the gap, so that the booking can be reversed.
     booked: list[tuple[Split, int]] = []
+
+
+class Accounts(Struct):
+    """The part of the output that can wait: the ledger, goodput, usage and metric history.
+
+    The pipeline never changes it once it is taken, so another thread may finish and store it.
+    """
+
+    output: Output = field(default_factory=Output)
+    totals: list[Totals] = []
+
+    def finish(self) -> Output:
+        """Turns the totals into rows."""
+        for totals in self.totals:
+            deltas, times = totals.take()
+            self.output.ledger += deltas
+            self.output.run_times += times
+        return self.output
 
 
 class Ledger(Columns):
@@ -143,10 +161,11 @@ class Ledger(Columns):
             self._moved[name] = None
         self._ended.clear()
 
-    def flush(self, output: Output) -> None:
-        deltas, times = self._totals.take()
-        output.ledger += deltas + self._reversals.ledger
-        output.run_times += times + self._reversals.run_times
+    def flush(self, accounts: Accounts) -> None:
+        accounts.totals.append(self._totals.detach())
+        output = accounts.output
+        output.ledger += self._reversals.ledger
+        output.run_times += self._reversals.run_times
         output.cursors |= self._moved
         output.pool_changes += self._pool_changes
         self._moved, self._pool_changes, self._reversals = {}, [], Output()

@@ -6,6 +6,7 @@ Every amount is a whole number that depends on one sample alone, so no sum depen
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from copy import copy
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -67,13 +68,17 @@ class Totals:
     """
 
     def __init__(self) -> None:
+        self._cells_in_use = 0
+        self._forget_sums()
+        self._forget_splits()
+
+    def _forget_sums(self) -> None:
         self._pending: dict[tuple[Period, tuple[str, ...]], _Pending] = defaultdict(_Pending)
         self._pending_readings = 0
         # Time, energy and usage, by cell and state.
         self._sums: dict[Period, Floats] = {}
         self._totals: dict[tuple[int, int, Account, LedgerState], Amounts] = {}
         self._run_ms = Counter[tuple[int, int, Account, str, Measure]]()
-        self._forget_splits()
 
     def _forget_splits(self) -> None:
         self._first_cells: dict[Split, int] = {}
@@ -189,8 +194,7 @@ class Totals:
                 if state == "unallocated" or (split.parts and state != "unavailable"):
                     is_allocated = place < len(split.parts)
                     account, state = (split.parts[place][0], state) if is_allocated else (account, split.rest)
-                    # A gap that an earlier release's snapshot holds has no runs.
-                    if place < len(split.runs) and state != "unallocated" and state != "unavailable":
+                    if is_allocated and state != "unallocated" and state != "unavailable":
                         # Nothing says whether busy time that no detector has seen was work or a hang.
                         measure = "unmeasured" if is_late and state == "busy" else state
                         self._run_ms[
@@ -200,6 +204,14 @@ class Totals:
                 known = self._totals.get(line := (start_ms, length_ms, account, state))
                 self._totals[line] = known.plus(amounts) if known else amounts
         self._sums.clear()
+
+    def detach(self) -> "Totals":
+        """Moves the sums to a copy. Its `take` is slow in a large cluster, and may run in another thread."""
+        self._sum_pending()
+        # The two share their list of cells, to which we only append.
+        detached = copy(self)
+        self._forget_sums()
+        return detached
 
     def take(self) -> tuple[list[LedgerDelta], list[RunTime]]:
         """All the time, and the part of it that runs held."""
@@ -216,11 +228,13 @@ class Totals:
         return deltas, times
 
     def keep_only(self, bookings: Ints) -> Ints:
-        """Call just after `take`. Drops the splits that no booking uses, and renumbers the bookings."""
-        cells = self._cells
+        """Call just after `detach`. Renumbers the bookings, once half of the splits may be out of use."""
+        if len(cells := self._cells) <= 2 * self._cells_in_use:
+            return bookings
         self._forget_splits()
         used, which = np.unique(bookings >> 2, return_inverse=True)
         renumbered = np.array([self.booking(cells[first][0], 0) for first in used.tolist()], np.int64)
+        self._cells_in_use = len(self._cells)
         return renumbered[which] + (bookings & 3)
 
 

@@ -17,7 +17,7 @@ from schemas.goodput import WindowLosses
 from schemas.incidents import Incident
 from schemas.runs import Attempt
 from schemas.store import Baseline, Output
-from stream_jobs.pipeline.accounting.ledger import ClusterGap
+from stream_jobs.pipeline.accounting.ledger import Accounts, ClusterGap
 from stream_jobs.pipeline.clock.log_clock import LARGE_STEP_MS, LogClock
 from stream_jobs.pipeline.fleet.coverage import Coverage
 from stream_jobs.pipeline.pipeline import Pipeline
@@ -114,6 +114,13 @@ class ClockedPipeline:
         return self._pipeline.baselines
 
     @property
+    def closed_until_ms(self) -> int:
+        return self._pipeline.closed_until_ms
+
+    def skip_new_nodes(self, skips: bool) -> None:
+        self._pipeline.skips_new_nodes = skips
+
+    @property
     def source(self) -> SourceStatus | None:
         return self._pipeline.source
 
@@ -131,9 +138,13 @@ class ClockedPipeline:
         """Don't call after a step of the clock, whose output must go with a snapshot."""
         return self._pipeline.take_changes()
 
+    def take_accounts(self) -> Accounts:
+        """Like `take_changes`, this is not for the output of a step of the clock."""
+        return self._pipeline.take_accounts()
+
     def take_output(self, with_usage: bool = True) -> Output:
         earlier, self._earlier, output = self._earlier, None, self._pipeline.take_output(with_usage)
-        return output if earlier is None else _joined(earlier, output)
+        return output if earlier is None else earlier.then(output)
 
     def save(self) -> bytes:
         self._pipeline.log_clock = to_section(_Saved(self.clock, self._pipeline.ledger.gap))
@@ -169,11 +180,3 @@ def _no_later_than(value: Any, latest: datetime) -> Any:
     if isinstance(value, Struct):
         return replace(value, **{name: _no_later_than(each, latest) for name, each in asdict(value).items()})
     return tuple(_no_later_than(each, latest) for each in value) if type(value) is tuple else value
-
-
-def _joined(earlier: Output, later: Output) -> Output:
-    for name, own in asdict(later).items():
-        before = getattr(earlier, name)
-        both = before + own if isinstance(own, list) else before | own if isinstance(own, dict) else own
-        setattr(later, name, both or before)
-    return later

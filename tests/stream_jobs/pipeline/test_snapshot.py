@@ -10,10 +10,14 @@ from stream_jobs.pipeline import snapshot
 from stream_jobs.pipeline.pipeline import Pipeline
 from stream_jobs.pipeline.settings import DetectionSettings
 
+WIDE = np.array([[1.5, np.nan, 3], [0, -2, 4]], np.float32)
 
-def test_arrays_come_back_as_they_were_and_a_missing_section_is_empty():
-    array = np.array([[1.5, np.nan], [0, -2]], np.float32)
-    sections = snapshot.unpack(snapshot.pack({"usage": {"gpus/sums": array}}))
+
+@pytest.mark.parametrize(
+    "array", [WIDE, np.asfortranarray(WIDE), WIDE[:, 1], WIDE[:0], WIDE > 0, np.array(7)]
+)
+def test_arrays_come_back_as_they_were_and_a_missing_section_is_empty(array):
+    sections = snapshot.unpack(snapshot.pack([("usage", {"gpus/sums": array})]))
     np.testing.assert_array_equal(sections["usage"]["gpus/sums"], array, strict=True)
     assert sections["hang"] == {}
 

@@ -123,6 +123,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
     assert full - counts(database) == planned.deleted
     of_clusters = {
         "clusters",
+        "account_fences",
         "snapshots",
         "backfills",
         "run_attempts",
@@ -252,6 +253,8 @@ def test_pruners_behind_pgbouncer_share_the_work_and_wait_for_no_writer(fleet, p
     assert sum((each.deleted for each in runs), Counter()) == before - counts(database)
     assert counts(database) == {
         "clusters": 2,
+        "account_fences": 2,
+        "snapshots": 2,
         "incidents": 1,
         "outbox": 2,
         "incident_gpus": 1,
