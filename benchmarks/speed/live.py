@@ -1,6 +1,5 @@
 """The floor, the worker and Prometheus on one fleet: first a backlog, and then live."""
 
-import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -54,7 +53,10 @@ def _prepare(load: Load, stack: ExitStack) -> Iterator[IO[bytes]]:
 
 
 def _send_live(
-    services: Services, topics: list[str], requests: Iterable[Request], on_each: Callable[[Request], None]
+    services: Services,
+    topics: list[str],
+    requests: Iterable[Request],
+    listeners: Iterable[Callable[[Request], None]],
 ) -> _Sent:
     count = records = samples = size = 0
     offset_s, most_behind_s = None, 0.0
@@ -65,7 +67,8 @@ def _send_live(
         most_behind_s = max(most_behind_s, -early_s)
         for number, topic in enumerate(topics):
             services.producer.send(request.sender * len(topics) + number, [topic], request.batch)
-        on_each(request)
+        for listener in listeners:
+            listener(request)
         count, records = count + 1, records + request.records
         samples, size = samples + request.samples, size + len(request.batch)
     services.producer.settle()
@@ -109,15 +112,15 @@ def run(load: Load) -> None:
             pids[_PROMETHEUS] = prometheus.pid
             # Its first scrapes make every series, which is no part of running.
             time.sleep(3 * INTERVAL_S)
-        xids = probe.Probe(services)
+        xids = probe.Probe(services, topics[0])
         notify = stack.enter_context(xids.running())
         pids[_NOTIFY] = notify.pid
 
         scraped, wal_bytes = address and samples_scraped(address), services.ask(_WAL_BYTES)
         before = _used_since({}, pids)
         with xids.writing():
-            sent = _send_live(services, topics, read_requests(live), exporters.note)
-        services.wait_until_stored(records + sent.records, worker)
+            sent = _send_live(services, topics, read_requests(live), (exporters.note, xids.note))
+        services.wait_until_stored(records + sent.records + xids.fleet_records, worker)
         used_s = _used_since(before, pids)
         rates = {name: sent.samples / s for name, s in used_s.items()}
         if address:
@@ -126,7 +129,7 @@ def run(load: Load) -> None:
         _show_costs(f"{title}; Prometheus on {exporters.gpus:,} GPUs", load, used_s, rates, pids)
         _show_traffic(sent, 60 * load.minutes, services.ask(_WAL_BYTES) - wal_bytes)
         _show_ratios(rates)
-        _show_delays(xids.take_delays_s(notify))
+        xids.show_delays(notify)
         _show_tables(services, load.backlog_minutes + load.minutes)
 
 
@@ -158,12 +161,6 @@ def _show_ratios(rates: dict[str, float]) -> None:
         if theirs in rates
     ]
     show("Samples per CPU-second, as ratios", ["Ours", "Against", "Times"], rows)
-
-
-def _show_delays(delays_s: list[float]) -> None:
-    ranked = (f"{delays_s[math.ceil(share * len(delays_s)) - 1]:.2f}" for share in (0.5, 0.9, 0.99, 1))
-    header = ["Xids", "Median", "p90", "p99", "Longest"]
-    show("Seconds from an Xid's line to the webhook", header, [(str(len(delays_s)), *ranked)])
 
 
 def _show_tables(services: Services, minutes: int) -> None:

@@ -1,24 +1,37 @@
-"""Writes Xid lines to a real collector's kernel log, and times each to the webhook."""
+"""Times Xids to the webhook, in a small cluster and in a large one.
+
+In the small one they are lines in a real collector's kernel log. The large one's log has the simulator's
+times, which no real collector keeps, so there they go straight to its topic.
+"""
 
 import json
+import math
 import random
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import count
 from subprocess import Popen
 
 from benchmarks.speed.loopback import serve
+from benchmarks.speed.meters import show
+from benchmarks.speed.requests import Producer, Request
 from benchmarks.speed.services import Services
+from collectors.publishing.kafka import record_batch
+from schemas.events import Message, Xid
+from schemas.wire import encode_message
 
-_CLUSTER = "probe"
+_ALONE, _IN_FLEET = "probe-alone", "probe-in-fleet"
+_TITLES = {_ALONE: "A small cluster, from the kernel's log", _IN_FLEET: "A large cluster, from its topic"}
+_TEXT = "GPU has fallen off the bus."
 # So that each line is an alert of its own, sent at once. By default they would join the first one's.
-WORKER_SETTINGS = f"""
+WORKER_SETTINGS = """
 [detection]
 gather_s = 0
 
 [[detection.overrides]]
-cluster = "{_CLUSTER}"
+node = "probe-*"
 set.xid.burst_s = 1
 set.repeat_offender.severity = "off"
 """
@@ -26,52 +39,70 @@ _APART_S = 1.3, 1.9
 
 
 class Probe:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, fleet_topic: str) -> None:
+        self.fleet_records = 0
         self._services = services
+        self._fleet_topic = fleet_topic
+        self._producer = Producer(services.broker.address, 1)
+        # The fleet's time, less the monotonic clock's.
+        self._fleet_ahead_s = 0.0
         self._log = services.folder / "kern.log"
         self._written_s: dict[str, float] = {}
         self._delays_s: dict[str, float] = {}
-        self._lines = 0
-        self._rng = random.Random(1)
+        self._lines = count(1)
 
     @contextmanager
     def running(self) -> Iterator[Popen[bytes]]:
         """Gives `notify`."""
         services = self._services
         self._log.touch()
-        source = "--cluster", _CLUSTER, "--node", _CLUSTER, "--kernel-log", self._log
+        source = "--cluster", "probe", "--node", _ALONE, "--kernel-log", self._log
         with (
+            closing(self._producer),
             serve(self._receive) as address,
             services.warpvane("collect", *source, "--state-dir", services.folder),
             services.warpvane("notify", "--webhook", f"http://{address}/", notify_storm_alerts=0) as notify,
         ):
-            self._write()
+            self._write(_ALONE)
             services.wait(lambda: self._delays_s, notify)
-            self.take_delays_s(notify)
+            self._written_s, self._delays_s = {}, {}
             yield notify
+
+    def note(self, request: Request) -> None:
+        """Call as each of the fleet's requests is sent."""
+        self._fleet_ahead_s = request.time_ms / 1000 - time.monotonic()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """At moments that have nothing to do with the fleet's."""
         stop = threading.Event()
 
-        def keep_writing() -> None:
-            while not stop.wait(self._rng.uniform(*_APART_S)):
-                self._write()
+        def keep_writing(node: str) -> None:
+            rng = random.Random(node)
+            while not stop.wait(rng.uniform(*_APART_S)):
+                self._write(node)
 
-        (thread := threading.Thread(target=keep_writing)).start()
+        threads = [threading.Thread(target=keep_writing, args=(node,)) for node in _TITLES]
+        for thread in threads:
+            thread.start()
         try:
             yield
         finally:
             stop.set()
-            thread.join()
+            for thread in threads:
+                thread.join()
 
-    def _write(self) -> None:
-        self._lines, now_s = self._lines + 1, time.monotonic()
-        pci = "{:04x}:{:02x}:00".format(*divmod(self._lines, 256))
-        self._written_s[f"{_CLUSTER}/{pci}"] = now_s
-        with self._log.open("a") as log:
-            log.write(f"[{now_s:.6f}] NVRM: Xid (PCI:{pci}): 79, GPU has fallen off the bus.\n")
+    def _write(self, node: str) -> None:
+        pci, now_s = "{:04x}:{:02x}:00".format(*divmod(next(self._lines), 256)), time.monotonic()
+        self._written_s[f"{node}/{pci}"] = now_s
+        if node == _ALONE:
+            with self._log.open("a") as log:
+                log.write(f"[{now_s:.6f}] NVRM: Xid (PCI:{pci}): 79, {_TEXT}\n")
+            return
+        self.fleet_records += 1
+        value = encode_message(Message(1, node, self.fleet_records, 0, Xid(node, "xid", 79, pci, _TEXT)))
+        batch = record_batch([value], int(1000 * (now_s + self._fleet_ahead_s)))
+        self._producer.send(0, [self._fleet_topic], batch)
 
     def _receive(self, _: str, body: bytes) -> str:
         subject = json.loads(body)["data"].get("subject")
@@ -79,12 +110,24 @@ class Probe:
             self._delays_s.setdefault(subject, time.monotonic() - self._written_s[subject])
         return ""
 
-    def take_delays_s(self, notify: Popen[bytes]) -> list[float]:
-        """Of every line since the last call. One that isn't delivered within a minute counts as never."""
+    def show_delays(self, notify: Popen[bytes]) -> None:
+        """A line that isn't delivered within a minute counts as never."""
         deadline_s = time.monotonic() + 60
         self._services.wait(
             lambda: len(self._delays_s) == len(self._written_s) or time.monotonic() > deadline_s, notify
         )
-        written, self._written_s = self._written_s, {}
-        delays_s, self._delays_s = self._delays_s, {}
-        return sorted(delays_s.get(subject, float("inf")) for subject in written)
+        every = {subject: self._delays_s.get(subject, math.inf) for subject in self._written_s}
+        rows = [
+            (title, *_spread(sorted(s for subject, s in every.items() if subject.startswith(node))))
+            for node, title in _TITLES.items()
+        ]
+        show(
+            "From an Xid line to the webhook",
+            ["Cluster", "Lines", "Median, s", "p90", "p99", "Longest"],
+            rows,
+        )
+
+
+def _spread(delays_s: list[float]) -> list[str]:
+    ranks = (math.ceil(share * len(delays_s)) for share in (0.5, 0.9, 0.99, 1))
+    return [str(len(delays_s)), *(f"{delays_s[rank - 1]:.2f}" for rank in ranks)]

@@ -153,14 +153,14 @@ def read_requests(file: IO[bytes]) -> Iterator[Request]:
 class Producer:
     """Speaks Kafka's Produce over plain sockets, at a tenth of a client library's cost to the machine."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, connections: int = _CONNECTIONS) -> None:
         host, _, port = address.partition(":")
-        self._sockets = [socket.create_connection((host, int(port)), timeout=60) for _ in range(_CONNECTIONS)]
+        self._sockets = [socket.create_connection((host, int(port)), timeout=60) for _ in range(connections)]
         self._awaited: set[socket.socket] = set()
 
     def send(self, connection: int, topics: Sequence[str], batch: bytes) -> None:
         """With one request in flight on each connection, as a collector has."""
-        own = self._sockets[connection % _CONNECTIONS]
+        own = self._sockets[connection % len(self._sockets)]
         self._check_answer(own)
         body = struct.pack(
             ">hhihhhii", _PRODUCE, _VERSION, 0, -1, -1, _ALL_REPLICAS, _TIMEOUT_MS, len(topics)
