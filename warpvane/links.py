@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sinks.incidents.links import is_on_web
 from sinks.settings import DETECTORS_PAGE, NotifySettings
-from warpvane.settings.all import Settings
+from warpvane.settings.common import CommonSettings
 from warpvane.web.settings import WebSettings, http_address, in_list
 
 # In a checkout it is a symbolic link to docs/, and the wheel has the files themselves.
@@ -16,7 +16,7 @@ MANUAL = Path(__file__).with_name("docs").resolve()
 _RUNBOOKS_PATH, _INCIDENT_PATH = "/docs/detectors", "/incidents/{id}"
 
 
-def with_links(settings: Settings, served_at: str | None = None) -> NotifySettings:
+def with_links(settings: CommonSettings, served_at: str | None = None) -> NotifySettings:
     """`served_at` is where a dashboard listens. With no dashboard, the runbooks are the installed file."""
     notify = settings.notify
     if settings.web.url and not notify.incident_url:
@@ -31,13 +31,13 @@ def with_links(settings: Settings, served_at: str | None = None) -> NotifySettin
     return replace(notify, detectors_url=shipped)
 
 
-def with_service_links(settings: Settings) -> NotifySettings:
+def with_service_links(settings: CommonSettings) -> NotifySettings:
     """For `notify`, whose dashboard is the `serve` that shares its settings. Port 0 could be any."""
     web = settings.web
     return with_links(settings, http_address(web.host, web.port) if web.port else None)
 
 
-def runbooks_on_dashboard(settings: Settings) -> str:
+def runbooks_on_dashboard(settings: CommonSettings) -> str:
     """A path opens however the browser came here, as through a tunnel."""
     return url if is_on_web(url := settings.notify.detectors_url) else _RUNBOOKS_PATH
 

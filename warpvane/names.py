@@ -4,12 +4,16 @@ import difflib
 import fnmatch
 
 from collectors.settings import CollectSettings
-from detectors.registry import KINDS
 from schemas.errors import UserError
 from schemas.incidents import NOTICE_KINDS, WATCHDOG_KINDS
 from schemas.text import listed
 
-ALL_KINDS = sorted([*KINDS, *WATCHDOG_KINDS, *NOTICE_KINDS])
+
+def all_kinds() -> list[str]:
+    # Imported late, since the detectors declare their kinds, and bring numpy with them.
+    from detectors.registry import KINDS
+
+    return sorted([*KINDS, *WATCHDOG_KINDS, *NOTICE_KINDS])
 
 
 def check_known(what: str, name: str | None, known: list[str], as_pattern: bool = False) -> None:

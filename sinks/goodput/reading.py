@@ -3,48 +3,19 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import UTC, timedelta, tzinfo
-from itertools import chain
-from typing import Literal
 
-from msgspec.structs import asdict
 from sqlalchemy import ColumnElement, Connection, Table, and_, func, select
 
 from schemas.clock import DAY_MS, to_datetime
-from schemas.goodput import PARTS, GoodputLine, GoodputReport, PricedTime, add_up_goodput
+from schemas.goodput import PARTS, GoodputReport, PricedTime
 from schemas.ledger import Rate
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.queries import Scope
 from sinks.database.tables.goodput import part_columns
+from sinks.goodput.groups import Grouping, Groups, keys_of, report_of
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import span_ms, starting_within
-
-Grouping = Literal[
-    "day",
-    "run",
-    "workload",
-    "team",
-    "cluster",
-    "project",
-    "pool",
-    "namespace",
-    "user",
-    "cost-centre",
-    "model",
-    "capacity",
-]
-# The keys of a line's group, where those aren't just the grouping. A name is unique only within the others.
-_KEYS: dict[Grouping, tuple[str, ...]] = {
-    "run": ("cluster", "namespace", "workload", "run"),
-    "workload": ("cluster", "namespace", "workload"),
-    "pool": ("cluster", "pool"),
-    "cost-centre": ("cost_centre",),
-}
-Groups = dict[tuple[str, ...], list[PricedTime]]
-
-
-def keys_of(by: Sequence[Grouping]) -> list[str]:
-    return list(dict.fromkeys(key for each in by for key in _KEYS.get(each, (each,))))
 
 
 def find_goodput(
@@ -113,16 +84,3 @@ def _cover(span: tuple[int, int], needs_hours: bool) -> Iterator[tuple[Table, Co
         yield day.table, and_(day >= to_datetime(first_ms).date(), day < to_datetime(last_ms).date())
         edges = [(start_ms, first_ms), (last_ms, end_ms)]
     yield from ((hours, starting_within(hours, *edge)) for edge in edges if edge[0] < edge[1])
-
-
-def report_of(groups: Groups, keys: Sequence[str], currency: str) -> GoodputReport:
-    everything = list(chain.from_iterable(groups.values()))
-    codes = {each.currency for each in everything}
-    currency = currency if currency in codes else min(codes, default=currency)
-    lines = [
-        GoodputLine(group=dict(zip(keys, group, strict=True)), **asdict(add_up_goodput(own, currency)))
-        for group, own in sorted(groups.items())
-        if keys
-    ]
-    lines.sort(key=lambda line: (line.group.get("day", ""), -line.lost_usd, -line.lost_gpu_hours))
-    return GoodputReport(lines=lines, **asdict(add_up_goodput(everything, currency)))

@@ -1,24 +1,23 @@
 """Reads the ledger's charges for any period, from the coarsest rows that cover it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from decimal import Decimal
-from itertools import chain
 from typing import Any, NamedTuple
 
 from sqlalchemy import Column, ColumnElement, Connection, Table, and_, func, literal, or_, select, union_all
 
 from schemas.clock import DAY_MS, HOUR_MS, MAX_TIME_MS, MINUTE_MS, next_month, to_datetime, to_ms
 from schemas.errors import UserError
-from schemas.ledger import Charge, Cost, LedgerState, Rate, add_up
+from schemas.ledger import Charge, LedgerState, Rate
 from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.database.queries import Scope
 from sinks.ledger.billing import midnight_ms
 from sinks.ledger.calendar import Calendar
+from sinks.ledger.totals import Charges
 
-Charges = dict[tuple[str, ...], list[Charge]]
 _Part = tuple[Table, ColumnElement[bool]]
 _KIND = "state", "usd_per_hour", "priced", "currency", "for_month"
 
@@ -76,23 +75,6 @@ def within(
         *([] if cluster is None else [table.c.cluster == cluster]),
         *([] if projects is None else [table.c.project.in_(projects)]),
     ]
-
-
-def by_currency(charges: Charges, first: str = "") -> dict[str, Charges]:
-    """In the order of their codes, but for `first`. One whose time was all reversed is left out."""
-    found: dict[str, Charges] = defaultdict(lambda: defaultdict(list))
-    time_ms = Counter[tuple[str, tuple[str, ...], str, Rate]]()
-    for group, own in charges.items():
-        for each in own:
-            found[each.currency][group].append(each)
-            time_ms[each.currency, group, each.for_month, each.rate] += each.gpu_ms
-    nonzero = {currency for (currency, *_), gpu_ms in time_ms.items() if gpu_ms}
-    return {code: found[code] for code in sorted(nonzero, key=lambda code: (code != first, code))}
-
-
-def totals_of(charges: Charges, first: str = "") -> list[Cost]:
-    """One for each currency."""
-    return [add_up(chain.from_iterable(own.values())) for own in by_currency(charges, first).values()]
 
 
 def span_ms(calendar: Calendar, scope: Scope) -> tuple[int, int]:

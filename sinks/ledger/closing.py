@@ -16,8 +16,9 @@ from sinks.database import tables
 from sinks.database.connection import CLOSING_LOCK, Database
 from sinks.ledger.billing import BillingSettings
 from sinks.ledger.calendar import Calendar, Settlement
-from sinks.ledger.charges import Charges, read_charges, totals_of
+from sinks.ledger.charges import read_charges
 from sinks.ledger.rows import Line, add_rows, columns_of
+from sinks.ledger.totals import Charges, totals_of
 
 # The ledger is written every five minutes, for time that ended a little before.
 _BOOKED_WITHIN_MS = 10 * MINUTE_MS

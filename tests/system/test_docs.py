@@ -10,7 +10,7 @@ from schemas.incidents import encode_json
 from sinks.ledger.prices import DEFAULT_USD_PER_HOUR
 from tests.support.requirements import ROOT
 from tests.support.scenarios import Scenario
-from warpvane.names import ALL_KINDS
+from warpvane.names import all_kinds
 from warpvane.services.alerting import make_routes
 from warpvane.settings import reference
 from warpvane.settings.all import Settings, load_settings
@@ -33,7 +33,7 @@ def test_no_other_page_keeps_a_default_that_has_changed():
 
 def test_every_kind_has_the_section_that_its_alerts_link_to():
     sections = dict(re.findall(r"(?ms)^## (\w+)$(.*?)(?=^## |\Z)", (ROOT / "docs/detectors.md").read_text()))
-    assert sorted(sections) == ALL_KINDS
+    assert sorted(sections) == all_kinds()
     assert all(
         f"**{part}:**" in text for text in sections.values() for part in ("Do", "Ignores", "Can't see")
     )

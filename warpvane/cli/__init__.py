@@ -4,6 +4,7 @@ import os
 import sys
 
 from schemas.errors import UserError
+from warpvane.cli.loading import loading_modules
 from warpvane.terminal import filter_output
 
 
@@ -22,7 +23,8 @@ def _run(arguments: list[str]) -> None:
     # Our matrices are small, and on a busy machine threads make their arithmetic several times slower.
     # numpy and scipy read this as they load.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from warpvane.cli.tree import root_app
+    with loading_modules():
+        from warpvane.cli.tree import root_app
 
     root_app()(prog_name="warpvane")
 

@@ -14,8 +14,8 @@ from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
     JsonOption,
+    common_settings_from,
     print_json,
-    settings_from,
 )
 from warpvane.finance.capacity.forecast import MAX_HORIZON_DAYS
 from warpvane.finance.capacity.plan import Question, make_plan
@@ -55,7 +55,7 @@ def capacity(
         raise UserError("--hourly needs --json")
     question = Question(cluster, pool, model, _days(horizon), gpus)
     with open_database(config, database, cluster) as (opened, _):
-        plan = worded(make_plan(opened, settings_from(config).price_list(), question), wall_clock())
+        plan = worded(make_plan(opened, common_settings_from(config).price_list(), question), wall_clock())
     if as_json:
         print_json(plan if hourly else replace(plan, pools=[replace(each, hours=()) for each in plan.pools]))
     elif plan.pools:

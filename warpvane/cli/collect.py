@@ -17,12 +17,11 @@ from warpvane.cli.shared.collectors import (
     Output,
     StateDir,
     collect_flags,
-    collector_settings,
     open_destination,
     open_spool,
     run_agent,
 )
-from warpvane.cli.shared.options import ConfigOption, KafkaOption, ListenOption
+from warpvane.cli.shared.options import ConfigOption, KafkaOption, ListenOption, common_settings_from
 from warpvane.cli.shared.prometheus_options import (
     CaFile,
     CountersOnly,
@@ -78,7 +77,9 @@ def collect(
         state_dir=state_dir,
     )
     source = SourceFlags(match, token_file, user, password_file, tenant, ca_file)
-    settings = collector_settings(config, kafka, listen, flags | source.as_settings(prometheus))
+    settings = common_settings_from(
+        config, kafka=kafka, listen=listen, more=flags | source.as_settings(prometheus)
+    )
     for_node = {"dcgm_url": dcgm_url, "node": node, "interval": interval, "kernel_log": kernel_log}
     check_flags(
         prometheus, {**source._asdict(), "counters_only": counters_only}, {**for_node, "output": output}

@@ -14,7 +14,6 @@ from warpvane.cli.shared.collectors import (
     Duration,
     Output,
     collect_flags,
-    collector_settings,
     open_destination,
 )
 from warpvane.cli.shared.options import (
@@ -24,6 +23,7 @@ from warpvane.cli.shared.options import (
     KubeconfigOption,
     ListenOption,
     SlurmOption,
+    common_settings_from,
 )
 from warpvane.cli.shared.service import log_to_stderr, stop_on_signal
 from warpvane.services.monitoring.collectors import SpoolProbe
@@ -55,7 +55,7 @@ def collect_cluster(
         ("kubernetes", "context"): context,
         ("slurm", "enabled"): slurm or None,
     }
-    settings = collector_settings(config, kafka, listen, flags)
+    settings = common_settings_from(config, kafka=kafka, listen=listen, more=flags)
     if settings.slurm.enabled and (kubeconfig or context):
         raise UserError("--kubeconfig and --context are for Kubernetes; SLURM_CONF chooses a Slurm cluster")
     log_to_stderr(settings.service.log_format)

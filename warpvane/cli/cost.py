@@ -15,7 +15,8 @@ from schemas.ledger import to_cents
 from schemas.text import counted, listed
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, workers_own_settings
-from sinks.goodput.reading import read_groups, report_of
+from sinks.goodput.groups import report_of
+from sinks.goodput.reading import read_groups
 from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.charges import span_ms
@@ -31,13 +32,13 @@ from warpvane.cli.shared.options import (
     DatabaseOption,
     JsonOption,
     check_note,
+    common_settings_from,
     parse_period,
     print_json,
-    settings_from,
     warn,
     who,
 )
-from warpvane.finance.cost import printing
+from warpvane.finance.cost import listings, printing
 from warpvane.finance.cost.exports import write_plain
 from warpvane.finance.cost.focus import write_focus
 from warpvane.finance.cost.period import Filters, LedgerPeriod
@@ -82,7 +83,7 @@ def _merged(context: typer.Context, own: Common) -> Common:
 
 @contextmanager
 def _open_ledger(flags: Common, timezone: str | None = None) -> Iterator[tuple[Database, Prices]]:
-    prices = settings_from(flags.config, more={("billing", "timezone"): timezone}).price_list()
+    prices = common_settings_from(flags.config, more={("billing", "timezone"): timezone}).price_list()
     with open_database(flags.config, flags.database, flags.cluster) as (database, _):
         yield database, prices
 
@@ -269,10 +270,10 @@ def pools(
     elif not found:
         print("No pool has been booked.")
     elif name is None:
-        printing.print_pools(new_console(), found)
+        listings.print_pools(new_console(), found)
     else:
         for each in found:
-            printing.print_pool_history(new_console(), each, prices.billing.zone)
+            listings.print_pool_history(new_console(), each, prices.billing.zone)
 
 
 @cost.command("prices")
@@ -282,9 +283,9 @@ def list_prices(context: typer.Context, as_json: JsonOption = False, config: Con
     Example: warpvane cost prices --config warpvane.toml
     """
     flags = _merged(context, Common(config, None, as_json))
-    prices = settings_from(flags.config).price_list()
+    prices = common_settings_from(flags.config).price_list()
     if not flags.as_json:
-        printing.print_prices(new_console(), prices)
+        listings.print_prices(new_console(), prices)
         return
     rates = [
         {name: getattr(rate, name) or None for name in ("model", "cluster", "pool", "capacity")}
@@ -379,7 +380,7 @@ def reprice(
     elif not movements:
         print("Nothing to adjust.")
     else:
-        printing.print_movements(new_console(), movements, prices.billing.zone)
+        listings.print_movements(new_console(), movements, prices.billing.zone)
         print(f"{'Would write' if dry_run else 'Wrote'} {counted(repricing.rows, 'adjustment row')}.")
 
 
@@ -401,8 +402,8 @@ def audit(
         print_json({"closed_months": closed, "adjustments": movements})
         return
     if closed:
-        printing.print_settlements(new_console(), closed, zone)
+        listings.print_settlements(new_console(), closed, zone)
     if movements:
-        printing.print_movements(new_console(), movements, zone)
+        listings.print_movements(new_console(), movements, zone)
     if not (closed or movements):
         print("No month is closed, and nothing was adjusted.")

@@ -24,7 +24,8 @@ from sinks.alerts.routes import Routes
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, cluster_names
 from sinks.database.store import SqlStore
-from sinks.goodput.reading import read_groups, report_of
+from sinks.goodput.groups import report_of
+from sinks.goodput.reading import read_groups
 from sinks.ledger.charges import find_charges
 from sinks.ledger.prices import Prices
 from sinks.settings import NotifySettings

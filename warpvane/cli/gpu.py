@@ -10,7 +10,13 @@ from schemas.text import counted, listed
 from sinks.clock import wall_clock
 from sinks.history.gpu_search import GpuPlacement, find_cards
 from warpvane.cli.shared.database import open_database
-from warpvane.cli.shared.options import ConfigOption, DatabaseOption, JsonOption, print_json, settings_from
+from warpvane.cli.shared.options import (
+    ConfigOption,
+    DatabaseOption,
+    JsonOption,
+    common_settings_from,
+    print_json,
+)
 from warpvane.web.views.fleet import FleetView
 from warpvane.web.views.gpu_page import gpu_detail
 from warpvane.web.views.vendor_report import vendor_report
@@ -30,7 +36,7 @@ def gpu(
     Example: warpvane gpu 1654922007531  # The record to attach to a vendor return
     Example: warpvane gpu GPU-1a2b3c4d --json  # With all of its incidents, for a script
     """
-    prices = settings_from(config).price_list()
+    prices = common_settings_from(config).price_list()
     with open_database(config, database) as (opened, _):
         card = _only_one(name, find_cards(opened, name))
         view = FleetView(opened, prices, ViewCache(opened, prices).cluster_views(), to_ms(wall_clock()))

@@ -21,13 +21,13 @@ from warpvane.cli.shared.options import (
     SinceOption,
     UntilOption,
     check_note,
+    common_settings_from,
     print_json,
-    settings_from,
     warn,
     who,
 )
 from warpvane.links import with_links
-from warpvane.names import ALL_KINDS, check_known
+from warpvane.names import all_kinds, check_known
 from warpvane.reports import explanation, terminal
 
 _MAX_INCIDENTS = 1_000_000
@@ -62,9 +62,7 @@ def list_incidents(
     ] = Severity.INFO,
     kind: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", autocompletion=lambda: ALL_KINDS, help="Only this kind, as in throttling."
-        ),
+        typer.Option(metavar="NAME", autocompletion=all_kinds, help="Only this kind, as in throttling."),
     ] = None,
     cluster: ClusterOption = None,
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this node.")] = None,
@@ -95,7 +93,8 @@ def list_incidents(
     if context.invoked_subcommand:
         context.obj = config, database, as_json
         return
-    check_known("kind", kind, ALL_KINDS)
+    if kind is not None:
+        check_known("kind", kind, all_kinds())
     with open_database(config, database, cluster, since, until) as (opened, scope):
         sought = Sought(
             state="open" if only_open else None,
@@ -147,7 +146,7 @@ def explain(
     with open_database(config, database or outer_database) as (opened, _):
         history = find_history(opened, id_prefix.strip())
         silences = find_silences(opened, ended_too=True)
-    explained = explanation.explain(history, with_links(settings_from(config)).detectors_url, silences)
+    explained = explanation.explain(history, with_links(common_settings_from(config)).detectors_url, silences)
     if as_json or outer_json:
         print_json(explained)
     else:

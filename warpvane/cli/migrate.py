@@ -9,7 +9,7 @@ from sinks.database.connection import Database
 from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
-    settings_from,
+    common_settings_from,
 )
 
 Readers = Annotated[
@@ -28,7 +28,7 @@ def migrate(readers: Readers = None, database: DatabaseOption = None, config: Co
     Example: warpvane migrate --database postgresql://localhost/warpvane
     Example: warpvane migrate --reader warpvane_reader
     """
-    with closing(Database(settings_from(config, database=database).database.url)) as opened:
+    with closing(Database(common_settings_from(config, database=database).database.url)) as opened:
         version = opened.migrate()
         created = {role: opened.add_reader(role) for role in dict.fromkeys(readers or ())}
     print(f"Database {opened.name} is at schema {version}.")

@@ -16,8 +16,8 @@ from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
     JsonOption,
+    common_settings_from,
     print_json,
-    settings_from,
 )
 from warpvane.names import check_known
 from warpvane.reports.nodes import print_node, print_nodes
@@ -57,7 +57,7 @@ def nodes(
         raise UserError("--report needs a node's name, and is plain text; it can't go with --json")
     if state and node is not None:
         raise UserError("--state filters the list, so it can't go with a node's name")
-    prices = settings_from(config).price_list()
+    prices = common_settings_from(config).price_list()
     with open_database(config, database, cluster) as (opened, _):
         views = ViewCache(opened, prices).cluster_views()
         view = FleetView(opened, prices, views, to_ms(wall_clock()), cluster=cluster)

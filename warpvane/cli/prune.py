@@ -15,7 +15,7 @@ from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
     KafkaOption,
-    settings_from,
+    common_settings_from,
     warn,
 )
 from warpvane.services.retention import describe_change, describe_pruned
@@ -36,7 +36,7 @@ def prune(
 
     Example: warpvane prune --dry-run
     """
-    settings = settings_from(config, database=database, kafka=kafka)
+    settings = common_settings_from(config, database=database, kafka=kafka)
     # Falls back on `watch`'s file, as the commands that query do. The demo's file isn't worth pruning.
     url = settings.database.url or (f"sqlite:///{WATCH_FILE}" if WATCH_FILE.exists() else "")
     with closing(Database(url)) as opened:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from schemas.text import counted
-from warpvane.cli.shared.options import ConfigOption, KafkaOption, settings_from
+from warpvane.cli.shared.options import ConfigOption, KafkaOption, common_settings_from
 from warpvane.cli.shared.progress import with_progress
 from warpvane.cli.shared.recordings import (
     FILES_HELP,
@@ -49,7 +49,7 @@ def replay(
     """
     from collectors.recordings.replay import publish_recording
 
-    settings = settings_from(config, kafka=kafka)
+    settings = common_settings_from(config, kafka=kafka)
     cluster = cluster or "-".join(["replay", *re.findall("[a-z0-9]+", files[0].stem.lower())])[:63]
     topic = settings.kafka.telemetry_topic(cluster)
     options = read_options(timezone, columns, interval, node, gpu_model, boot_time, date_order)

@@ -1,7 +1,7 @@
 """`silence`: keeps some alerts from people for a while."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Annotated, Any
 
@@ -28,23 +28,23 @@ from warpvane.cli.shared.options import (
     warn,
     who,
 )
-from warpvane.names import ALL_KINDS, check_known
+from warpvane.names import all_kinds, check_known
 from warpvane.reports.terminal import moment
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _MAX_VALUES = 1_000
 _INCIDENTS_SHOWN = 10
-_CHOICES = {
-    "kind": ALL_KINDS,
-    "severity": ["warning", "critical"],
-    "blame": ["application", "driver", "hardware", "unknown"],
+_CHOICES: dict[str, Callable[[], list[str]]] = {
+    "kind": all_kinds,
+    "severity": lambda: ["warning", "critical"],
+    "blame": lambda: ["application", "driver", "hardware", "unknown"],
 }
 
 silence = typer.Typer()
 
 
-def _names(what: str, known: Sequence[str] = ()) -> Any:
-    return typer.Option(metavar="NAME", help=f"{what} Repeatable.", autocompletion=lambda: list(known))
+def _names(what: str, known: Callable[[], list[str]] = list) -> Any:
+    return typer.Option(metavar="NAME", help=f"{what} Repeatable.", autocompletion=lambda: known())
 
 
 @silence.callback(invoke_without_command=True)
@@ -181,7 +181,7 @@ def _check(wanted: dict[str, list[str]]) -> None:
             if "," in value and name != "workload":
                 raise UserError(f"{flag} takes one name; repeat the flag for more")
             if name in _CHOICES:
-                check_known(name, value, _CHOICES[name], as_pattern=name == "kind")
+                check_known(name, value, _CHOICES[name](), as_pattern=name == "kind")
 
 
 def _warn_of_unknown(what: str, names: list[str] | None, known: list[str]) -> None:

@@ -1,6 +1,7 @@
 """`status`: blind spots, waiting work and the health of the alert channels."""
 
 import time
+from pathlib import Path
 
 from schemas.clock import to_datetime
 from sinks.alerts.health import channel_health
@@ -17,7 +18,7 @@ from warpvane.cli.shared.options import (
     settings_from,
 )
 from warpvane.reports import terminal
-from warpvane.reports.missing_fields import find_missing
+from warpvane.reports.exported_fields import Exported, MissingFields
 from warpvane.reports.status import (
     exported_gpus,
     print_channels,
@@ -40,7 +41,6 @@ def status(
 
     Example: warpvane status --cluster prod
     """
-    detection = settings_from(config).detection
     with open_database(config, database, cluster) as (opened, scope):
         found, received_ms = find_objects(opened, scope), last_heard_ms(opened)
         channels, now_ms = channel_health(opened), time.time_ns() // 10**6
@@ -50,7 +50,7 @@ def status(
         silences = search_incidents(opened, Sought("open", kind="node_silent", cluster=scope.cluster))
         silences = [each for each in reversed(silences) if not each.cleared_at]
         missing = {
-            name: find_missing(name, exported_gpus(own, read_usage(opened, name)), detection)
+            name: _find_missing(name, exported_gpus(own, read_usage(opened, name)), config)
             for name, own in found.items()
             if any(map(reads_an_exporter, own))
         }
@@ -78,3 +78,11 @@ def status(
     if not found:
         print("No collector has reported.")
     print_channels(terminal.new_console(), channels)
+
+
+def _find_missing(cluster: str, gpus: list[Exported], config: Path | None) -> MissingFields:
+    # Only a fleet that is read through an exporter needs every detector loaded.
+    detection = settings_from(config).detection
+    from warpvane.reports.missing_fields import find_missing
+
+    return find_missing(cluster, gpus, detection)

@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from warpvane.cli.help import Command, Group
+from warpvane.cli.loading import loading_modules
 
 # Under each heading: a command, and its line on the first help screen.
 _SECTIONS = {
@@ -81,7 +82,8 @@ class _Root(Group):
         return super().resolve_command(ctx, args)
 
     def load(self, name: str) -> None:
-        command = _load(name)
+        with loading_modules():
+            command = _load(name)
         command.short_help = self.commands[name].short_help
         self.add_command(command)
 

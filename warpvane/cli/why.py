@@ -16,8 +16,8 @@ from warpvane.cli.shared.options import (
     ConfigOption,
     DatabaseOption,
     JsonOption,
+    common_settings_from,
     print_json,
-    settings_from,
 )
 from warpvane.reports.runs import Answer, print_answer
 from warpvane.reports.terminal import new_console
@@ -48,7 +48,7 @@ def why(
     """
     if not name.strip():
         raise UserError("give the name of a workload or a pod, or a Slurm job's id")
-    prices = settings_from(config).price_list()
+    prices = common_settings_from(config).price_list()
     with open_database(config, database, cluster) as (opened, _):
         views = ViewCache(opened, prices).cluster_views()
         answer = _answer(

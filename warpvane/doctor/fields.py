@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from warpvane.doctor.findings import Finding, ok
 from warpvane.doctor.scope import Scope
-from warpvane.reports.missing_fields import Exported, find_missing
+from warpvane.reports.exported_fields import Exported
+from warpvane.reports.missing_fields import find_missing
 
 _ADD = (
     "add these lines to dcgm-exporter's counter file, and restart it. "

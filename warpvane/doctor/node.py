@@ -22,7 +22,7 @@ from warpvane.doctor.fields import check_fields
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.scope import Part, Scope
 from warpvane.doctor.threads import run_async
-from warpvane.reports.missing_fields import exported
+from warpvane.reports.exported_fields import exported
 
 _SPOOL_BYTES = 1 << 20
 # A log that has been read for this long is readable, however much more it holds.

@@ -21,7 +21,7 @@ from warpvane.doctor.fields import check_fields
 from warpvane.doctor.findings import Finding, failed, ok, skipped, warning
 from warpvane.doctor.progress import check_progress
 from warpvane.doctor.scope import Scope
-from warpvane.reports.missing_fields import Exported, exported
+from warpvane.reports.exported_fields import Exported, exported
 
 _RECENT_MS = 15 * MINUTE_MS
 # Past this, a pending period has too few samples to tell a fault from a pause.

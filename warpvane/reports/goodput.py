@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from schemas.goodput import MEASURES, Goodput, GoodputLine, PricedTime, RunTime, divide
+from sinks.goodput.groups import Groups, report_of
 from sinks.goodput.hours import price_by_hour
-from sinks.goodput.reading import Groups, report_of
 from sinks.ledger.entries import Pricer
 from sinks.ledger.prices import Prices
 

@@ -1,64 +1,16 @@
 """Which detectors and rules lack which of dcgm-exporter's fields, for `doctor` and `status`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
 
-from msgspec import Struct
-
-from collectors.gpus.dcgm_counters import NEWER, can_export, counter_lines, field_of
+from collectors.gpus.dcgm_counters import can_export, counter_lines, field_of
 from detectors.registry import BY_KIND, lacking
-from schemas.events import Slice
 from schemas.incidents import RULE_KIND
 from schemas.metrics import METRICS
-from schemas.text import counted
 from schemas.vendors import NVIDIA, vendor_of
 from stream_jobs.pipeline.overrides import may_apply_in
 from stream_jobs.pipeline.settings import DetectionSettings
-
-
-class Exported(NamedTuple):
-    """What an exporter gives for one GPU."""
-
-    model: str
-    metrics: frozenset[str]
-    is_sliced: bool
-
-
-def exported(model: str | None, metrics: Iterable[str], slices: Sequence[Slice]) -> Exported:
-    of_slices = (name for each in slices for name in each.metrics)
-    return Exported(model or "", frozenset((*metrics, *of_slices)), bool(slices))
-
-
-class Gap(Struct, frozen=True):
-    detector: str
-    # Whether it can find nothing on these GPUs. Otherwise it finds less, or says less of the cause.
-    is_off: bool
-    gpus: int
-    # The exporter's fields, and by our own names the metrics that no exporter has.
-    fields: tuple[str, ...]
-
-
-class MissingFields(Struct, frozen=True):
-    # Those that dcgm-exporter gives readings of.
-    gpus: int
-    gaps: tuple[Gap, ...]
-    # For the exporter's counter file.
-    lines: tuple[str, ...]
-
-    @property
-    def is_for_any_exporter(self) -> bool:
-        """Whether something is missing that takes no newer exporter."""
-        newer = set(map(field_of, NEWER))
-        return any(not newer.issuperset(gap.fields) for gap in self.gaps)
-
-    def sentences(self) -> Iterator[str]:
-        for gap in self.gaps:
-            where = f" on {gap.gpus:,} of {counted(self.gpus, 'GPU')}" * (gap.gpus < self.gpus)
-            fields = ", ".join(
-                f"{each} (no exporter has it)" if each in METRICS else each for each in gap.fields
-            )
-            yield f"{gap.detector} {'is off' if gap.is_off else 'sees less'}{where} without {fields}"
+from warpvane.reports.exported_fields import Exported, Gap, MissingFields
 
 
 def find_missing(cluster: str, gpus: Iterable[Exported], settings: DetectionSettings) -> MissingFields:

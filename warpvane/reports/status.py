@@ -22,7 +22,7 @@ from schemas.node_names import reported_name
 from schemas.text import counted, duration, listed, qualified
 from schemas.usage import FleetUsage
 from sinks.alerts.health import ChannelHealth
-from warpvane.reports.missing_fields import Exported, MissingFields, exported
+from warpvane.reports.exported_fields import Exported, MissingFields, exported
 from warpvane.reports.terminal import moment, say
 from warpvane.reports.waiting import Waiting
 

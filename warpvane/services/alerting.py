@@ -28,7 +28,7 @@ from sinks.incidents.links import linked
 from sinks.incidents.rows import as_event
 from sinks.settings import ChannelSettings, NotifySettings
 from warpvane.links import with_service_links
-from warpvane.names import ALL_KINDS, check_known
+from warpvane.names import all_kinds, check_known
 from warpvane.services.weekly_report import weekly_message
 from warpvane.settings.all import Settings
 
@@ -47,7 +47,7 @@ def make_routes(settings: NotifySettings) -> Routes:
         raise UserError(f"notify: {error}") from None
     for route in settings.routes:
         for kind in as_tuple(route.kind):
-            check_known("kind", kind, ALL_KINDS, as_pattern=True)
+            check_known("kind", kind, all_kinds(), as_pattern=True)
     channels = {each.name: CHANNELS[each.type](each) for each in declared}
     return Routes(
         settings, {name: Shadow(each) for name, each in channels.items()} if settings.shadow else channels

@@ -15,7 +15,7 @@ from sinks.database.retention.channels import note_channels
 from sinks.database.retention.sweeper import Pruned, prune_tables
 from sinks.database.retention.topics import TopicChange, align_topics
 from sinks.settings import TOPIC
-from warpvane.settings.all import Settings
+from warpvane.settings.common import CommonSettings
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _JOIN_S = 2
 
 
 def pruning(
-    database: Database, settings: Settings, only_cluster: str | None = None
+    database: Database, settings: CommonSettings, only_cluster: str | None = None
 ) -> AbstractContextManager[None]:
     """`only_cluster` is for a process that has no Kafka."""
     every_s, logged = settings.retention.every_s, set[str]()

@@ -4,6 +4,7 @@ import difflib
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ KeyPath = tuple[str, ...]
 _Settings = TypeVar("_Settings", bound=Struct)
 
 log = logging.getLogger(__name__)
+_type_info = cache(msgspec.inspect.type_info)
 
 
 def defaults(section: Struct, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
@@ -68,7 +70,7 @@ def load(
 def _apply(
     shape: type[_Settings], tree: dict[str, Any], layer: dict[str, Any], locate: Callable[[Place], str]
 ) -> _Settings:
-    root: Any = msgspec.inspect.type_info(shape)
+    root: Any = _type_info(shape)
     normalizer = Normalizer(root)
     try:
         _overlay(tree, normalizer.table(layer, root))

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from schemas.incidents import encode_json
-from warpvane.names import ALL_KINDS
+from warpvane.names import all_kinds
 from warpvane.settings.all import Settings
 from warpvane.settings.layers import KeyPath, defaults, has_variable, variable_of
 
@@ -44,7 +44,7 @@ def _row(path: KeyPath, default: object) -> str:
 def _lines() -> Iterator[str]:
     for section, settings in groupby(defaults(Settings()), lambda each: each[0][:-1]):
         yield from ("", f"## {'.'.join(section)}", "")
-        if section[0] == "detection" and section[-1] in ALL_KINDS:
+        if section[0] == "detection" and section[-1] in all_kinds():
             yield from (f"See [{section[-1]}](detectors.md#{section[-1]}).", "")
         yield from ("| Key | Default | Meaning | Variable |", "|---|---|---|---|")
         yield from (_row(*each) for each in settings)

@@ -100,13 +100,6 @@ def test_no_command_imports_scipy_or_slacks_sdk_as_it_starts():
     assert loaded.isdisjoint(("scipy", "slack_sdk"))
 
 
-def test_the_report_loads_neither_the_migrations_nor_the_readers_of_files():
-    check = "import sys, warpvane.cli.report; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", check], text=True).split())
-    assert "sqlalchemy" in loaded
-    assert loaded.isdisjoint(("alembic", "collectors.recordings.formats", "jinja2"))
-
-
 def test_the_first_screen_and_the_version_load_no_command():
     check = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import warpvane.__main__"
     shown = subprocess.run(

@@ -10,7 +10,8 @@ from schemas.events import Slice
 from schemas.vendors import NVIDIA, VENDORS
 from stream_jobs.pipeline.settings import DetectionSettings
 from tests.support.node import dcgm_row
-from warpvane.reports.missing_fields import exported, find_missing
+from warpvane.reports.exported_fields import exported
+from warpvane.reports.missing_fields import find_missing
 
 H100 = "NVIDIA H100 80GB HBM3"
 USUAL = "utilization_pct", "power_w", "temperature_c", "memory_used_mib", "memory_total_mib", "sm_clock_mhz"

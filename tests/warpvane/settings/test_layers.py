@@ -4,7 +4,7 @@ import pytest
 
 from schemas.errors import UserError
 from sinks.ledger.prices import Prices, PriceSettings
-from tests.support.commands import analyze, refusal
+from tests.support.commands import analyze, refusal, run_json
 from tests.support.scenarios import Scenario
 from warpvane.settings.all import Settings, load_settings
 
@@ -60,7 +60,7 @@ def test_variables_are_converted_and_kubernetes_own_are_ignored():
     ids=range(13),
 )
 def test_a_bad_file_gets_one_line(content, cause, write):
-    line = refusal("cost", "--config", write(content, "bad.toml"))
+    line = refusal("lemons", "--config", write(content, "bad.toml"))
     assert cause in line
     assert "hunter2" not in line
 
@@ -88,3 +88,8 @@ def test_a_users_price_beats_a_more_exact_default(write):
     assert Prices(PriceSettings({"a100": Decimal(1)})).rate("NVIDIA A100 80GB PCIe") == (1, True)
     table = write(Scenario(60, 1, every_s=60).csv())
     assert analyze(table, "--price", "H100=2.50", "--price", 9)["cost"]["total_usd"] == 2.5
+
+
+def test_a_mistake_in_detection_stops_no_command_that_has_no_use_for_it(write):
+    file = write("[prices]\ncurrency = 'EUR'\n[detection.throttling]\nhold = 5", "bad.toml")
+    assert run_json("cost", "prices", "--config", file)["currency"] == "EUR"

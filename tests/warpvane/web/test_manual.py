@@ -14,7 +14,7 @@ from tests.support.commands import refusal, run, run_json
 from tests.support.dashboard_fleet import serving
 from tests.support.requirements import ROOT
 from warpvane.links import with_service_links
-from warpvane.names import ALL_KINDS
+from warpvane.names import all_kinds
 from warpvane.settings.all import Settings
 from warpvane.web.settings import WebSettings
 
@@ -32,7 +32,7 @@ def test_every_runbook_and_every_link_in_the_manual_opens(served):
     groups = yaml.safe_load((ROOT / "deploy/monitoring/prometheus-rules.yaml").read_text())["groups"]
     runbooks = (rule["annotations"]["runbook_url"] for group in groups for rule in group["rules"])
     links = {each.removeprefix("http://127.0.0.1:8470") for each in runbooks}
-    links |= {f"/docs/detectors#{kind}" for kind in ALL_KINDS}
+    links |= {f"/docs/detectors#{kind}" for kind in all_kinds()}
     for page in ["/docs", *(f"/docs/{each.stem}" for each in ROOT.glob("docs/*.md"))]:
         links |= {urljoin(page, each) for each in re.findall(r'(?:href|src)="(?!http)(.*?)"', text(page))}
     assert {"/docs/overview.png", "/docs/settings#detectionxid"} <= links

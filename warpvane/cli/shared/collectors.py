@@ -19,7 +19,7 @@ from warpvane.services.monitoring.collectors import AgentProbe
 from warpvane.services.monitoring.monitored import monitored
 from warpvane.services.monitoring.probe import ServiceSettings
 from warpvane.settings.common import CommonSettings
-from warpvane.settings.layers import KeyPath, load
+from warpvane.settings.layers import KeyPath
 
 logger = logging.getLogger(__name__)
 Cluster = Annotated[str | None, typer.Option(metavar="NAME", help="The cluster's name (collect.cluster).")]
@@ -70,13 +70,6 @@ async def run_agent(
         logger.info("collecting on %s from %s, every %g s", node_name(settings), source, settings.interval_s)
         async with monitored(service, AgentProbe(spool, agent, settings.interval_s)):
             await publish(spool, destination, agent.run(stop))
-
-
-def collector_settings(
-    config: Path | None, kafka: str | None, listen: str | None, flags: dict[KeyPath, object]
-) -> CommonSettings:
-    addresses: dict[KeyPath, object] = {("kafka", "bootstrap_servers"): kafka, ("service", "listen"): listen}
-    return load(CommonSettings, config, os.environ, {**addresses, **flags}, unread="detection")
 
 
 def open_destination(settings: CommonSettings, output: Path | None, cluster: str = "") -> Destination:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, cluster_names
-from warpvane.cli.shared.options import DEMO_FILE, WATCH_FILE, parse_period, settings_from, warn
+from warpvane.cli.shared.options import DEMO_FILE, WATCH_FILE, common_settings_from, parse_period, warn
 from warpvane.cli.shared.service import log_to_stderr
 from warpvane.names import check_known
-from warpvane.settings.all import Settings
+from warpvane.settings.common import CommonSettings
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def open_database(
     until: str | None = None,
 ) -> Iterator[tuple[Database, Scope]]:
     scope = Scope(cluster, *parse_period(since, until))
-    url = settings_from(config, database=url).database.url
+    url = common_settings_from(config, database=url).database.url
     if not url and WATCH_FILE.exists():
         url = f"sqlite:///{WATCH_FILE}"
     if not url and DEMO_FILE.exists():
@@ -34,7 +34,7 @@ def open_database(
 
 
 @contextmanager
-def service_database(settings: Settings) -> Iterator[Database]:
+def service_database(settings: CommonSettings) -> Iterator[Database]:
     log_to_stderr(settings.service.log_format)
     with closing(Database(settings.database.url)) as database:
         if settings.database.auto_migrate:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypedDict, Unpack
 
 import msgspec
 import typer
@@ -18,8 +18,10 @@ from schemas.incidents import encode_json
 from schemas.text import MAX_NOTE_CHARS, clean_name, one_line, printable
 from sinks.clock import wall_clock
 from sinks.ledger.prices import ANY_MODEL
+from warpvane.cli.loading import loading_modules
 from warpvane.cli.shared.service import logs_json
-from warpvane.settings.layers import KeyPath
+from warpvane.settings.common import CommonSettings
+from warpvane.settings.layers import KeyPath, load
 from warpvane.terminal import escaped_json
 
 if TYPE_CHECKING:
@@ -95,36 +97,46 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
-def settings_from(
-    config: Path | None,
-    *,
-    database: str | None = None,
-    kafka: str | None = None,
-    prices: Sequence[str] | None = None,
-    webhook: str | None = None,
-    slack: str | None = None,
-    listen: str | None = None,
-    more: Mapping[KeyPath, object] | None = None,
-) -> "Settings":
-    # Imported late, since it loads numpy, which the collectors that share this module must do without.
-    from warpvane.settings.all import load_settings
+class _Flags(TypedDict, total=False):
+    database: str | None
+    kafka: str | None
+    prices: Sequence[str] | None
+    webhook: str | None
+    slack: str | None
+    listen: str | None
+    more: Mapping[KeyPath, object]
 
+
+def common_settings_from(config: Path | None, **given: Unpack[_Flags]) -> CommonSettings:
+    """For a command that runs no detector. It passes over the [detection] table."""
+    return load(CommonSettings, config, os.environ, _by_setting(given), unread="detection")
+
+
+def settings_from(config: Path | None, **given: Unpack[_Flags]) -> "Settings":
+    # Imported late, since it loads every detector and numpy, which most that share this module do without.
+    with loading_modules():
+        from warpvane.settings.all import load_settings
+
+    return load_settings(config, os.environ, _by_setting(given))
+
+
+def _by_setting(given: _Flags) -> dict[KeyPath, object]:
     flags: dict[KeyPath, object] = {
-        ("database", "url"): database,
-        ("kafka", "bootstrap_servers"): kafka,
-        ("notify", "webhook_url"): webhook,
-        ("notify", "slack_webhook_url"): slack,
-        ("service", "listen"): listen,
-        **(more or {}),
+        ("database", "url"): given.get("database"),
+        ("kafka", "bootstrap_servers"): given.get("kafka"),
+        ("notify", "webhook_url"): given.get("webhook"),
+        ("notify", "slack_webhook_url"): given.get("slack"),
+        ("service", "listen"): given.get("listen"),
+        **given.get("more", {}),
     }
-    for price in prices or ():
+    for price in given.get("prices") or ():
         model, _, usd = price.rpartition("=")
         if not re.fullmatch(r"\$?(\d+\.?\d*|\.\d+)", usd.strip()):
             raise UserError(f"--price {price!r} must be dollars an hour, as in 2.50 or H100=2.50")
         flags["prices", "usd_per_hour", model.strip() or ANY_MODEL] = usd.strip().lstrip("$")
         # The file's rates would outrank the flag.
         flags["prices", "rates"] = ()
-    return load_settings(config, os.environ, flags)
+    return flags
 
 
 def parse_moment(text: str, flag: str, timezone: tzinfo = UTC) -> datetime:

@@ -11,8 +11,9 @@ from schemas.clock import MAX_TIME_MS
 from schemas.ledger import add_up
 from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import Charges, as_booked_ms, booked_months, booked_span_ms
+from sinks.ledger.charges import as_booked_ms, booked_months, booked_span_ms
 from sinks.ledger.prices import Prices
+from sinks.ledger.totals import Charges
 from warpvane.finance.cost.sharing import Sharing
 
 

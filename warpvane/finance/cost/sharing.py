@@ -10,7 +10,8 @@ from sqlalchemy import Connection
 from schemas.ledger import Amounts, Charge
 from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
-from sinks.ledger.charges import Charges, booked_months, read_charges
+from sinks.ledger.charges import booked_months, read_charges
+from sinks.ledger.totals import Charges
 
 # What is shared out stays among the users of the same kind of GPU in the same pool.
 _WITHIN = "cluster", "pool", "model"

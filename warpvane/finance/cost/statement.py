@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from schemas.clock import HOUR_MS
 from schemas.ledger import LEDGER_STATES, Charge, Cost, add_up, round_usd, to_cents
-from sinks.ledger.charges import Charges, by_currency
+from sinks.ledger.totals import Charges, by_currency
 
 _CENT, _NOTHING = Decimal("0.01"), Decimal("0.00")
 # The keys of a line's group, under each grouping.
@@ -102,7 +102,7 @@ def _placeholder(key: str, charges: Sequence[Charge]) -> str:
     return "(unallocated)" if all(unheld) else f"(unallocated, or {lacking})"
 
 
-def apportion(total: int, exact: Sequence[Fraction]) -> list[int]:
+def apportion(total: int, exact: Sequence[Fraction] | Sequence[Decimal]) -> list[int]:
     """Whole numbers that add up to `total`. The largest remainders are rounded up.
 
     >>> apportion(100, [Fraction(100, 3)] * 3)
@@ -117,9 +117,7 @@ def apportion(total: int, exact: Sequence[Fraction]) -> list[int]:
 
 
 def cents_of(total: Decimal, amounts: Sequence[Decimal]) -> list[Decimal]:
-    cents = (
-        apportion(int(to_cents(total) * 100), [Fraction(each) * 100 for each in amounts]) if amounts else []
-    )
+    cents = apportion(int(to_cents(total) * 100), [each * 100 for each in amounts]) if amounts else []
     return [each * _CENT for each in cents]
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from schemas.clock import to_datetime
 from schemas.goodput import Goodput, GoodputLine
-from sinks.goodput.reading import Grouping, keys_of
+from sinks.goodput.groups import Grouping, keys_of
 from warpvane.web.api import MaybeText, Page, Paging, Routes, Shared, View
 from warpvane.web.routes.cost import Period
 

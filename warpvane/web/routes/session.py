@@ -7,7 +7,7 @@ from msgspec import Struct
 from pydantic import BaseModel, Field
 
 from detectors.scheduling.causes import Cause
-from warpvane.names import ALL_KINDS
+from warpvane.names import all_kinds
 from warpvane.reports.waiting import CAUSE_WORDS
 from warpvane.web.access import Identity, Proof
 from warpvane.web.api import Caller, Routes, Services, Shared
@@ -45,7 +45,7 @@ class SignedOut(Struct):
 
 def _session(shared: Services, caller: Identity) -> Session:
     projects = None if caller.scope is None else sorted(caller.scope)
-    about = shared.simulated, shared.prices.currency, shared.prices.billing.timezone, ALL_KINDS
+    about = shared.simulated, shared.prices.currency, shared.prices.billing.timezone, all_kinds()
     signing_in = caller.proof, shared.access.link.path
     return Session(caller.name, caller.role, projects, caller.by_session, *about, *signing_in, CAUSE_WORDS)
 

@@ -16,9 +16,10 @@ from schemas.usage import FleetUsage
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects, open_incidents
 from sinks.history.usage import read_usage
-from sinks.ledger.charges import find_charges, totals_of
+from sinks.ledger.charges import find_charges
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.ledger.prices import Prices
+from sinks.ledger.totals import totals_of
 from sinks.nodes.records import count_by_pool
 from warpvane.reports.waiting import Queued, explain_queue, last_reported_ms
 from warpvane.web.views.models import Accumulated, Work

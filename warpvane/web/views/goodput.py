@@ -5,7 +5,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from schemas.goodput import GoodputReport
-from sinks.goodput.reading import read_groups, report_of
+from sinks.goodput.groups import report_of
+from sinks.goodput.reading import read_groups
 from warpvane.web.views.fleet import FleetView
 
 _KEPT_S, _MOST_KEPT = 60, 32
