@@ -11,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 from confluent_kafka import Consumer, TopicPartition
@@ -22,8 +23,7 @@ from tests.support.services import kafka_broker, scratch_folder, wait_for
 
 GPUS, INTERVAL_S = 8, 10
 TARGET_MIB, TARGET_CPU_PCT = 80, 1
-# An allocator's arenas come and go by about this much.
-TARGET_GROWTH_MIB = 1
+TARGET_GROWTH_MIB = 0.5
 FLOOR = f"""
 import time, pynvml
 from collectors.gpus.nvml_device import NvmlGpu
@@ -184,9 +184,18 @@ def growth(kafka, cluster, driver, ticks):
             node.set(0, pid0=1000 + tick)
             kmsg.write(f"4,{tick // 100},0,-;NVRM: Xid (PCI:0000:1a:00): 31, pid={1000 + tick}\n".encode())
         assert published(kafka, "growth") >= ticks
-    first_mib, *_, last_mib = shown = [sizes_mib[ticks * quarter // 400 * 100] for quarter in range(5)]
-    print(f"\nPSS alone over {ticks:,} ticks, by quarter: {', '.join(f'{mib:.1f}' for mib in shown)} MiB")
-    return last_mib - first_mib < TARGET_GROWTH_MIB and last_mib < TARGET_MIB
+    shown = ", ".join(f"{sizes_mib[ticks * quarter // 400 * 100]:.1f}" for quarter in range(5))
+    step_mib, rest_mib = step_and_rest([mib for tick, mib in sizes_mib.items() if tick >= 0])
+    print(f"\nPSS alone over {ticks:,} ticks, by quarter: {shown} MiB")
+    print(f"Its largest step was {step_mib:+.2f} MiB, and all else came to {rest_mib:+.2f} MiB")
+    return rest_mib < TARGET_GROWTH_MIB and max(sizes_mib.values()) < TARGET_MIB
+
+
+def step_and_rest(sizes_mib):
+    """A table that is built anew moves memory once, whereas a leak goes on."""
+    changes = [later - earlier for earlier, later in pairwise(sizes_mib)]
+    step = max(changes, key=abs, default=0)
+    return step, sum(changes) - step
 
 
 def main():

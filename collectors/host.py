@@ -25,10 +25,13 @@ _MAX_PORTS = 128
 _HARDWARE_COUNTERS = ("rnr_nak_retry_err", "local_ack_timeout_err")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *below: str) -> str:
     """Empty if the file can't be read. The kernel uses many different errors to say that it has no value."""
     try:
-        return path.read_text(errors="replace").strip()
+        # A `Path` interns each of its parts. Made anew at every poll, they wear out the interpreter's table
+        # of such strings, which is then built again beside the old one, in a megabyte or two.
+        with open("/".join((str(path), *below)), errors="replace") as file:  # noqa: PTH123
+            return file.read().strip()
     except OSError:
         return ""
 
@@ -40,20 +43,16 @@ class HostLoad:
 
     def read(self) -> dict[str, float]:
         load = {}
-        if times := [
-            int(word) for word in read_text(self._proc_dir / "stat").partition("\n")[0].split()[1:9]
-        ]:
+        if times := [int(word) for word in read_text(self._proc_dir, "stat").partition("\n")[0].split()[1:9]]:
             earlier, self._jiffies = self._jiffies, (sum(times), sum(times[3:5]))
             if earlier[0] and (total := self._jiffies[0] - earlier[0]) > 0:
                 load["cpu_busy_pct"] = round(100 * (1 - (self._jiffies[1] - earlier[1]) / total), 1)
         for name, kib in re.findall(
-            r"(?m)^Mem(Total|Available): *(\d+)", read_text(self._proc_dir / "meminfo")
+            r"(?m)^Mem(Total|Available): *(\d+)", read_text(self._proc_dir, "meminfo")
         ):
             load[f"memory_{name.lower()}_mib"] = int(kib) // 1024
         for resource in ("cpu", "memory", "io"):
-            if stalled := re.match(
-                r"some avg10=(\d+\.\d+)", read_text(self._proc_dir / "pressure" / resource)
-            ):
+            if stalled := re.match(r"some avg10=(\d+\.\d+)", read_text(self._proc_dir, "pressure", resource)):
                 load[f"{resource}_pressure_pct"] = float(stalled[1])
         return load
 
@@ -65,24 +64,24 @@ def read_ports(sys_dir: Path) -> tuple[Port, ...]:
 def _read_port(port: Path) -> Port:
     counters = {}
     for name, bits in _COUNTER_BITS.items():
-        if (count := _count(port / "counters" / name)) is not None and count != 2**bits - 1:
+        if (count := _count(port, "counters", name)) is not None and count != 2**bits - 1:
             counters[name] = count
     for name, ours in _DATA_COUNTERS.items():
-        if (words := _count(port / "counters" / name)) is not None and words != 2**32 - 1:
+        if (words := _count(port, "counters", name)) is not None and words != 2**32 - 1:
             counters[ours] = 4 * words
     for name in _HARDWARE_COUNTERS:
-        if (count := _count(port / "hw_counters" / name)) is not None:
+        if (count := _count(port, "hw_counters", name)) is not None:
             counters[name] = count
-    rate = re.match(r"(\d+(?:\.\d+)?) Gb/sec", read_text(port / "rate"))
+    rate = re.match(r"(\d+(?:\.\d+)?) Gb/sec", read_text(port, "rate"))
     return Port(
         clean_name(f"{port.parents[1].name}/{port.name}"),
-        read_text(port / "link_layer"),
-        read_text(port / "state").rpartition(" ")[2].lower(),
+        read_text(port, "link_layer"),
+        read_text(port, "state").rpartition(" ")[2].lower(),
         float(rate[1]) if rate else None,
         counters,
     )
 
 
-def _count(path: Path) -> int | None:
-    text = read_text(path)
+def _count(port: Path, *below: str) -> int | None:
+    text = read_text(port, *below)
     return int(text) if text.isdecimal() and int(text) < 2**61 else None

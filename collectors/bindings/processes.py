@@ -87,7 +87,7 @@ class ProcessOwners:
     def _stat(self, pid: int) -> tuple[str, int, float] | None:
         """Name, parent and start time. The name may hold anything, brackets included."""
         match = re.fullmatch(
-            r"(?s)\d+ \((.*)\) \S (\d+)(?: \S+){17} (\d+).*", read_text(self._proc_dir / f"{pid}/stat")
+            r"(?s)\d+ \((.*)\) \S (\d+)(?: \S+){17} (\d+).*", read_text(self._proc_dir, f"{pid}/stat")
         )
         return (
             (clean_name(match[1]), int(match[2]), int(match[3]) / os.sysconf("SC_CLK_TCK")) if match else None
@@ -101,7 +101,7 @@ class ProcessOwners:
         family = frozenset(
             [pid, parent] if parent_stat and not _LAUNCHERS.fullmatch(parent_stat[0]) else [pid]
         )
-        cgroup = read_text(self._proc_dir / f"{pid}/cgroup")
+        cgroup = read_text(self._proc_dir, f"{pid}/cgroup")
         binding = None
         if program.startswith(_DAEMONS):
             pass
@@ -119,7 +119,7 @@ class ProcessOwners:
         return Owner(program, binding, started_s, family)
 
     def _user(self, pid: int) -> str:
-        match = re.search(r"(?m)^Uid:\s*(\d+)", read_text(self._proc_dir / f"{pid}/status"))
+        match = re.search(r"(?m)^Uid:\s*(\d+)", read_text(self._proc_dir, f"{pid}/status"))
         try:
             return pwd.getpwuid(int(match[1])).pw_name if match else ""
         except KeyError:

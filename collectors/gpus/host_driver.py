@@ -29,7 +29,7 @@ class HostDriver:
         self._sys_dir, self._proc_dir = Path(settings.sys_dir), Path(settings.proc_dir)
 
     def is_loaded(self) -> bool:
-        return read_text(self._sys_dir / "module/nvidia/initstate") == "live"
+        return read_text(self._sys_dir, "module/nvidia/initstate") == "live"
 
     def gpus_on_bus(self) -> int:
         return len(self._devices(_DISPLAY_CLASS))
@@ -47,7 +47,7 @@ class HostDriver:
 
     def amd_gpus_by_serial(self) -> dict[str, str | None]:
         """Each one's address."""
-        return {read_text(gpu / "serial_number"): pci_address(gpu.name) for gpu in self._amd_gpus()}
+        return {read_text(gpu, "serial_number"): pci_address(gpu.name) for gpu in self._amd_gpus()}
 
     def has_only_amd_gpus(self) -> bool:
         """Beside NVIDIA's cards, an AMD GPU is most likely the processor's own graphics."""
@@ -65,8 +65,8 @@ class HostDriver:
         return [
             each
             for each in self._sys_dir.glob("bus/pci/devices/*")
-            if read_text(each / "vendor") == _NVIDIA
-            and read_text(each / "class").startswith(pci_class)
+            if read_text(each, "vendor") == _NVIDIA
+            and read_text(each, "class").startswith(pci_class)
             and "vfio" not in (each / "driver").resolve().name
         ]
 
@@ -89,5 +89,5 @@ class HostDriver:
         return Problem("driver_missing", problem.detail)
 
     def _is_booting(self) -> bool:
-        uptime_s = read_text(self._proc_dir / "uptime").partition(".")[0]
+        uptime_s = read_text(self._proc_dir, "uptime").partition(".")[0]
         return uptime_s.isdecimal() and int(uptime_s) < _DRIVER_START_S

@@ -90,7 +90,7 @@ class FabricManagerWatch:
 
     def check_process(self, is_driver_up: bool, now_s: float) -> None:
         # With no view of the host's processes, as in a container of its own, absence shows nothing.
-        if not (is_driver_up and "(kthreadd)" in read_text(self._proc_dir / "2/stat")):
+        if not (is_driver_up and "(kthreadd)" in read_text(self._proc_dir, "2/stat")):
             self._down_since_s = None
             return
         self._find(now_s)
@@ -124,7 +124,7 @@ class FabricManagerWatch:
 
     def _is_alive(self, pid: str) -> bool:
         """In the GPU Operator's container a dead one can linger as a zombie."""
-        _, named, rest = read_text(self._proc_dir / pid / "stat").partition(f" {_PROGRAM} ")
+        _, named, rest = read_text(self._proc_dir, pid, "stat").partition(f" {_PROGRAM} ")
         return bool(named) and not rest.startswith("Z")
 
     def close(self) -> None:

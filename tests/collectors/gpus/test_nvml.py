@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 from collectors.agent import gpu_source
+from collectors.bindings.processes import ProcessOwners
 from collectors.gpus import dcgm_page
 from collectors.gpus.expected_gpus import ExpectedGpus
 from collectors.gpus.reading import Device, NodeReading
@@ -284,6 +285,16 @@ def test_cpu_use_is_the_share_of_time_since_the_last_poll(node):
     node.write("proc/stat", "cpu  160 0 115 720 105 0 0 0 99 0\n")
     node.write("proc/pressure/cpu", "some avg10=3.25 avg60=1.00 avg300=0.10 total=5\n")
     assert load.read() == {"cpu_busy_pct": 75, "cpu_pressure_pct": 3.25}
+
+
+def test_a_poll_of_the_host_and_its_processes_interns_no_string(node, monkeypatch):
+    node.process(100, "python")
+    load, owners, interned = HostLoad(node.folder / "proc"), ProcessOwners("n1", node.folder / "proc"), []
+    monkeypatch.setattr(sys, "intern", lambda text: interned.append(text) or text)
+    for _ in range(2):
+        load.read()
+        owners.update([100], [])
+    assert (owners.get(100).program, interned) == ("python", [])
 
 
 def test_a_port_that_is_down_or_will_not_answer_is_read_as_far_as_it_goes(node):
