@@ -18,6 +18,7 @@ from sinks.database import tables
 from sinks.database.connection import Database
 from sinks.ledger.booked_rates import BookedRates, Booking, Kind, Price, Steps
 from sinks.ledger.calendar import Calendar
+from sinks.ledger.pool_bookings import Bookings, Terms, condensed, read_bookings
 from sinks.ledger.prices import Prices
 
 Event = Literal["Allocated", "Changed", "Released", "Adjusted", "Now"]
@@ -80,9 +81,10 @@ def find_pools(
         booked_ms = {name: to_ms(until) for name, until in booked}
         histories = []
         for name in [cluster] if cluster else sorted(connection.scalars(select(row.name))):
+            bookings = read_bookings(connection, name, pool)
             for own, steps in sorted(_steps(connection, name).items()):
                 if pool in (None, own):
-                    builder = _HistoryBuilder(connection, prices, calendar, (name, own), steps)
+                    builder = _HistoryBuilder(connection, prices, calendar, (name, own), steps, bookings[own])
                     entries = list(builder.entries(booked_ms.get(name, steps[-1][0])))
                     currency = entries[-1].currency
                     histories.append(PoolHistory(name, own, builder.project, currency, entries))
@@ -112,7 +114,13 @@ def _steps(connection: Connection, cluster: str) -> dict[str, list[tuple[int, Co
 
 class _HistoryBuilder:
     def __init__(
-        self, connection: Connection, prices: Prices, calendar: Calendar, place: tuple[str, str], steps: Steps
+        self,
+        connection: Connection,
+        prices: Prices,
+        calendar: Calendar,
+        place: tuple[str, str],
+        steps: Steps,
+        booked: Bookings,
     ) -> None:
         self._connection, self._prices, self._calendar = connection, prices, calendar
         self._place, self._reported = place, dict(steps)
@@ -121,16 +129,14 @@ class _HistoryBuilder:
         self._unpriced_ms: Counter[int] = Counter()
         self._posted: dict[int, dict[str, _Money]] = defaultdict(lambda: defaultdict(_no_money))
         bookings: dict[int, list[Booking]] = defaultdict(list)
-        row, stamped = tables.ledger_pools.c, ""
-        what = row.hour, row.minute, row.minutes, row.model, row.capacity, row.usd_per_hour, row.priced
-        more = row.currency, row.for_month, row.project
-        query = select(*what, *more, func.sum(row.gpu_ms).label("gpu_ms")).where(
-            row.cluster == place[0], row.pool == place[1]
-        )
-        for each in connection.execute(
-            query.group_by(*what, *more).having(func.sum(row.gpu_ms) != 0).order_by(row.hour, row.minute)
-        ):
-            hour_ms, gpu_ms = to_ms(each.hour), int(each.gpu_ms)
+        ruled, stamped = prices.billing.capacity_of(*place), ""
+        trusted = {kind for _, gpus in steps for kind in gpus if kind[1] != ruled}
+
+        def rivals(terms: Terms) -> Kind | str:
+            """`BookedRates` may take the rows of any other capacity for the same GPUs."""
+            return kind if (kind := (terms.model, terms.capacity)) in trusted else terms.model
+
+        for hour_ms, each, gpu_ms in condensed(booked, self._reported, rivals):
             cost = gpu_ms * each.usd_per_hour / HOUR_MS
             stamped = each.project if gpu_ms > 0 else stamped
             if each.for_month:
@@ -142,7 +148,7 @@ class _HistoryBuilder:
             bookings[hour_ms].append(Booking((each.model, each.capacity), price, each.minute, end, gpu_ms))
         self.project = prices.billing.project_of(*place) or stamped
         self._first_ms = max(min(self._costs, default=0), steps[0][0])
-        self._rates = BookedRates(bookings, steps, prices.billing.capacity_of(*place), cache(self._repriced))
+        self._rates = BookedRates(bookings, steps, ruled, cache(self._repriced))
 
     def _repriced(self, hour_ms: int) -> set[Price]:
         row = tables.ledger.c

@@ -1,5 +1,6 @@
 """Opens the database for a command: as it is for one that queries it, and migrated for a service."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,6 +12,9 @@ from warpvane.cli.shared.service import log_to_stderr
 from warpvane.names import check_known
 from warpvane.settings.common import CommonSettings
 
+# A query makes many objects and no cycles, which the default would scan again and again.
+_GC_THRESHOLD = 100_000
+
 
 @contextmanager
 def open_database(
@@ -20,6 +24,7 @@ def open_database(
     since: str | None = None,
     until: str | None = None,
 ) -> Iterator[tuple[Database, Scope]]:
+    gc.set_threshold(_GC_THRESHOLD)
     scope = Scope(cluster, *parse_period(since, until))
     url = common_settings_from(config, database=url).database.url
     if not url and WATCH_FILE.exists():
