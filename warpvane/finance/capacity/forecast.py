@@ -38,11 +38,11 @@ class _Fit(NamedTuple):
     unseen: Floats
 
 
-def draw_futures(demand: Floats, full: Bools, hour_of_week: Ints) -> Floats:
+def draw_futures(demand: Floats, full: Bools, hour_of_week: Ints, hours: int | None = None) -> Floats:
     """A row for each future, with a cell for each hour of `hour_of_week` past the end of `demand`.
 
     `demand` is NaN where it wasn't measured, and only a lower bound where the pool was `full`.
-    The same history always gives the same futures.
+    The same history always gives the same futures, of which only the first `hours` need be worked out.
     """
     past, ahead = hour_of_week[: len(demand)], hour_of_week[len(demand) :]
     mean = max(float(np.nanmean(demand)), 1e-6)
@@ -61,6 +61,9 @@ def draw_futures(demand: Floats, full: Bools, hour_of_week: Ints) -> Floats:
     lasts = random.random((_FUTURES, 1)) < _ODD_END_LASTS
     odd_end = float(np.nan_to_num(daily[-1] - smoothed[-1]))
     levels = np.maximum(levels + lasts * odd_end, 0)
+    if hours is not None:
+        # In whole blocks, or the last would draw other random numbers.
+        ahead = ahead[: hours + -hours % (24 * _BLOCK_DAYS)]
     # A day's level is that of its middle.
     day, part = np.divmod((np.arange(len(ahead)) + 12.5) / 24, 1)
     day = day.astype(np.intp)
@@ -71,7 +74,7 @@ def draw_futures(demand: Floats, full: Bools, hour_of_week: Ints) -> Floats:
     fading = _fading(relative, len(ahead))
     futures += _scale(levels, mean, 0.5) * np.sqrt(1 - fading**2) * _replayed(relative, past, ahead, random)
     futures += fading * (np.nan_to_num(surprise[-1]) - lasts * odd_end)
-    bounded: Floats = np.maximum(futures, 0)
+    bounded: Floats = np.maximum(futures[:, :hours], 0)
     return bounded
 
 

@@ -143,7 +143,7 @@ def look_ahead(
     hours = min(24 * horizon_days, reach_hours)
     # Every horizon is cut from the same futures, or a date would move with the horizon.
     labels = hours_of_week(history.start_ms, len(demand) + reach_hours, zone)
-    futures = draw_futures(demand, full, labels)[:, :hours]
+    futures = draw_futures(demand, full, labels, hours)
     starts = [to_datetime(history.end_ms + hour * HOUR_MS) for hour in range(hours + 1)]
     run_out = None if limit_gpus is None else _run_out(futures, limit_gpus, starts)
     # Against today's limit, since a pool that has just been added to is full no longer.
