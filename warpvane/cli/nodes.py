@@ -69,7 +69,7 @@ def nodes(
     if as_json:
         print_json({"nodes": found})
     else:
-        stale = sorted(name for name in {row.cluster for row in rows} if view.is_stale(name))
+        stale = sorted(name for name in {row.cluster for row in rows} if view.has_gone_quiet(name))
         print_nodes(new_console(), found, count_states(rows), stale)
 
 
@@ -79,7 +79,7 @@ def _show_one(view: FleetView, detail: NodeDetail, report: bool, as_json: bool) 
     elif as_json:
         print_json(detail)
     else:
-        print_node(new_console(), detail, view.is_stale(detail.cluster))
+        print_node(new_console(), detail, view.has_gone_quiet(detail.cluster))
 
 
 def _cluster_of(view: FleetView, node: str) -> str:

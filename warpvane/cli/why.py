@@ -89,7 +89,7 @@ def _answer(view: FleetView, name: str) -> Answer:
         waiting=waiting[:_MOST_WAITING],
         runs=[run_story(view, key.cluster, run) for run in told],
         other_runs=summaries(view, key.cluster, [run for run in runs if run not in told][:_MOST_OTHERS]),
-        is_stale=view.is_stale(key.cluster),
+        is_stale=view.has_gone_quiet(key.cluster),
     )
 
 

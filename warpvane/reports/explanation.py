@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 from rich.console import Console
 
-from schemas.endings import is_recovery
 from schemas.events import xid_name
 from schemas.incidents import Handling, PricedIncident, Series, Undoing, XidTally, name_gpus
 from schemas.text import counted, duration, listed
@@ -22,6 +21,7 @@ from sinks.incidents.timeline import History, Revision
 from warpvane.reports.terminal import (
     fault_place,
     figure,
+    how_it_ended,
     moment,
     print_consequences,
     print_heading,
@@ -165,11 +165,7 @@ def _news(before: PricedIncident | None, after: PricedIncident) -> Iterator[str]
     if after.quiet_ended:
         yield f"no longer quiet: {after.quiet_ended.why}"
     if after.resolution:
-        yield f"{_ended(after)}: {after.resolution.replace('_', ' ')}"
-
-
-def _ended(incident: PricedIncident) -> str:
-    return "resolved" if is_recovery(incident.resolution) or incident.resolution == "manual" else "closed"
+        yield f"{how_it_ended(after)}: {after.resolution.replace('_', ' ')}"
 
 
 def print_explanation(console: Console, explanation: Explanation) -> None:
@@ -177,7 +173,7 @@ def print_explanation(console: Console, explanation: Explanation) -> None:
     print_heading(
         console,
         incident,
-        f" in {incident.cluster}, {_ended(incident) if incident.resolved_at else 'still open'}",
+        f" in {incident.cluster}, {how_it_ended(incident) if incident.resolved_at else 'still open'}",
     )
     say(console, incident.summary, indent=2)
     print_consequences(console, incident)

@@ -16,6 +16,7 @@ from rich.segment import Segment
 from rich.text import Text
 
 from schemas.clock import to_datetime
+from schemas.endings import is_recovery
 from schemas.gpu_models import UNNAMED_AMD_MODEL
 from schemas.incidents import Change, Fault, PricedIncident, Severity, name_gpus
 from schemas.text import counted, duration, listed, printable
@@ -84,6 +85,9 @@ def say(console: Console, *parts: str | tuple[str, str], indent: int = 0, label:
 
 def _wrapped(console: Console, text: Text, width: int) -> Iterator[Text]:
     """A command in backticks stays on one line. Pasted, half of one GPU's reset would reset them all."""
+    if text.cell_len <= width:
+        yield text
+        return
     text.plain = _COMMAND.sub(lambda command: command[0].replace(" ", _GLUE), text.plain)
     backticks_left, line = 2 * len(_COMMAND.findall(text.plain)), Text()
     for piece in text.wrap(console, width):
@@ -195,8 +199,18 @@ def _is_worth_printing(incident: PricedIncident, shown: PricedIncident | None) -
     return states[0] != states[1] or any(each.link != "symptom" for each in new_faults(incident, shown))
 
 
+def how_it_ended(incident: PricedIncident) -> str:
+    """Trouble that merely went out of sight, as with its run or its node, is not resolved."""
+    return "resolved" if is_recovery(incident.resolution) or incident.resolution == "manual" else "closed"
+
+
 def _print_resolved(console: Console, incident: PricedIncident) -> None:
-    say(console, (f"RESOLVED {incident.title}", "bold green"), (f"  {incident.id}", "dim"))
+    word = how_it_ended(incident)
+    say(
+        console,
+        (f"{word.upper()} {incident.title}", "bold green" if word == "resolved" else "bold"),
+        (f"  {incident.id}", "dim"),
+    )
     loss = describe_loss(incident)
     say(console, f"{ending(incident).capitalize()}.", f" It cost {loss}." if loss else "", indent=2)
     console.print()

@@ -2,6 +2,9 @@
 
 import pytest
 
+from schemas.clock import to_ms
+from sinks.clock import wall_clock
+from sinks.database import tables
 from sinks.nodes.repairs import record_step
 from tests.support import fault_kinds as kinds
 from tests.support.commands import refusal, run, run_json
@@ -41,3 +44,13 @@ def test_a_node_that_is_kept_out_offers_its_vendor_report(stored):
     assert "The check failed. (by repair)" in shown
     command = run_json("nodes", "n1")["next_step"]["command"].split()
     assert "Xid 64" in run(*command[1:]).stdout
+
+
+@pytest.mark.parametrize(("heard_ago_s", "is_stale"), [(5, False), (600, True)])
+def test_a_cluster_is_not_stale_for_being_too_new_to_have_its_usage_stored(stored, heard_ago_s, is_stale):
+    with stored.transaction() as connection:
+        connection.execute(tables.fleet_use.delete())
+        connection.execute(
+            tables.clusters.update().values(last_time_ms=to_ms(wall_clock()) - 1000 * heard_ago_s)
+        )
+    assert ["Stale" in run("nodes", *name).stdout for name in ([], ["n1"])] == [is_stale] * 2

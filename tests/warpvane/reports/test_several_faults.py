@@ -1,6 +1,7 @@
 """Whoever reads an incident sees each GPU's own fault, and nothing of another project's."""
 
 import io
+import re
 from contextlib import closing
 from datetime import timedelta
 
@@ -62,6 +63,16 @@ def test_the_terminal_prints_a_later_fault_and_no_quiet_return():
         fields = {name: getattr(each, name) for name in Incident.__struct_fields__}
         feed.show(Change("changed", Incident(**fields)))
     assert console.file.getvalue().count("WARNING throttling") == 2
+
+
+def test_the_terminal_calls_only_a_recovery_resolved():
+    console = Console(file=io.StringIO(), width=500)
+    feed = IncidentFeed(console, Prices(PRICES))
+    fields = {name: getattr(incident(LOCKED), name) for name in Incident.__struct_fields__}
+    for resolution in "recovered", "run_ended", "unwatched":
+        feed.show(Change("opened", Incident(**fields)))
+        feed.show(Change("resolved", Incident(**fields | {"resolved_at": BEGAN, "resolution": resolution})))
+    assert re.findall("(?m)^(RESOLVED|CLOSED) ", console.file.getvalue()) == ["RESOLVED", "CLOSED", "CLOSED"]
 
 
 def test_a_cards_page_and_export_have_its_own_fault(dashboard_db_url):

@@ -10,13 +10,17 @@ from sinks.ledger.prices import money
 from warpvane.finance.cost.statement import cents_of
 
 
-def percent(goodput: float | None) -> str:
-    """Only time with no loss at all reads as 100%.
+def in_percent(goodput: float, decimals: int = 0) -> float:
+    """Only time with no loss at all comes to 100."""
+    return 100 if goodput == 1 else min(round(100 * goodput, decimals), 100 - 0.1**decimals)
 
-    >>> percent(0.9991), percent(1), percent(None)
-    ('99%', '100%', '-')
+
+def percent(goodput: float | None, decimals: int = 0, unknown: str = "-") -> str:
     """
-    return "-" if goodput is None else f"{goodput if goodput == 1 else min(goodput, 0.99):.0%}"
+    >>> percent(0.9996), percent(0.9996, 1), percent(0.756), percent(1), percent(None)
+    ('99%', '99.9%', '76%', '100%', '-')
+    """
+    return unknown if goodput is None else f"{in_percent(goodput, decimals):.{decimals}f}%"
 
 
 def losses_in_cents(found: Goodput) -> dict[Cause, Decimal]:

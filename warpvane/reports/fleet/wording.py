@@ -9,13 +9,16 @@ from schemas.goodput import CAUSE_NAMES, Cause, Goodput
 from schemas.summaries import Section
 from schemas.text import counted, duration
 from sinks.ledger.prices import money, moneys
-from warpvane.finance.cost.lost_time import losses_in_cents
+from warpvane.finance.cost import lost_time
+from warpvane.finance.cost.lost_time import in_percent, losses_in_cents
 from warpvane.finance.cost.statement import cents_of
 from warpvane.reliability import wording as lemon_wording
 from warpvane.reliability.wording import about, usual_time
 from warpvane.reports.fleet.models import CostlyIncident, FleetReport, Reclaimed, Response
 from warpvane.reports.html.wording import in_words
 
+# From week to week, a fleet's goodput moves by less than a point.
+_DECIMALS = 1
 NO_TEAM = "(no team)"
 _MOST_TEAMS, _MOST_LEMONS = 10, 5
 # Less unmeasured time than this share is the ordinary gaps between samples.
@@ -35,7 +38,7 @@ class Loss(NamedTuple):
 
 
 def percent(share: float | None) -> str:
-    return "unknown" if share is None else f"{share:.1%}"
+    return lost_time.percent(share, _DECIMALS, "unknown")
 
 
 def period(report: FleetReport) -> str:
@@ -57,7 +60,7 @@ def trend(report: FleetReport) -> str:
     if report.goodput is None or report.previous is None or report.previous.goodput is None:
         return ""
     # Of the figures as they are printed, so that a reader's own subtraction agrees.
-    points = round(100 * report.goodput, 1) - round(100 * report.previous.goodput, 1)
+    points = in_percent(report.goodput, _DECIMALS) - in_percent(report.previous.goodput, _DECIMALS)
     length = duration(round((report.until - report.since).total_seconds() / 3600) * 3600 or 3600)
     change = f"{'up' if points > 0 else 'down'} {abs(points):.1f} points on" if round(points, 1) else "as in"
     return f"{change} the {length} before"

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 from schemas.goodput import CAUSE_NAMES, CAUSES, GoodputLine
 from sinks.alerts.channels.chart import tick_label, value_ticks
 from sinks.ledger.prices import money
+from warpvane.finance.cost.lost_time import percent
 from warpvane.reliability import wording as lemon_wording
 from warpvane.reports.fleet import wording
 from warpvane.reports.fleet.models import FleetReport
@@ -64,7 +65,7 @@ def _day_chart(title: str, days: Sequence[date], found: dict[str, _Day], ticks: 
 
 def _goodput(line: GoodputLine) -> _Day:
     share = line.goodput
-    return ("", []) if share is None else (f"{share:.0%}", [("useful", 100 * share, wording.percent(share))])
+    return ("", []) if share is None else (percent(share), [("useful", 100 * share, wording.percent(share))])
 
 
 def _losses(line: GoodputLine) -> _Day:

@@ -12,6 +12,7 @@ from schemas.cluster import STALE_CLUSTER_MS
 from schemas.errors import UserError
 from schemas.incidents import Fault, Incident, PricedIncident
 from sinks.database.connection import Database
+from sinks.database.queries import last_heard_ms
 from sinks.incidents.search import find_incident
 from sinks.ledger.pool_changes import joined_pools_ms
 from sinks.ledger.prices import Prices
@@ -66,6 +67,12 @@ class FleetView:
             cluster_view.reported_ms is not None and self.now_ms - cluster_view.reported_ms > STALE_CLUSTER_MS
         )
         return self.now_ms - (cluster_view.at_ms or 0) > STALE_USE_MS or pods_old
+
+    def has_gone_quiet(self, cluster: str) -> bool:
+        """Stale, and not just for being in its first minute, before any usage is stored."""
+        if self._all[cluster].at_ms is None:
+            return self.now_ms - (last_heard_ms(self.database).get(cluster) or 0) > STALE_USE_MS
+        return self.is_stale(cluster)
 
     def known_until_ms(self, cluster: str) -> int:
         """Now, or the time of a stale cluster's last data, so that its ages stop growing."""

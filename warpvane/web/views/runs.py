@@ -31,6 +31,7 @@ from sinks.runs.exit_words import exit_words, signal_of
 from sinks.runs.reading import incidents_on, read_attempts
 from sinks.runs.search import WorkloadKey, in_pools, latest_runs
 from sinks.runs.verdicts import judge
+from warpvane.finance.cost.lost_time import percent
 from warpvane.web.views.fleet import FleetView, NotFoundError
 from warpvane.web.views.run_steps import Step, cause_words, tell
 
@@ -253,8 +254,7 @@ def _cost_words(cost: RunCost) -> Iterator[str]:
         words += f", of which {money(cost.failed_usd, cost.currency)} went to attempts that failed"
     yield f"{words}."
     if (booked := cost.goodput) and booked.goodput is not None:
-        # Rounded down, so that only a run that lost nothing reads as 100%.
-        yield f"Its goodput is {int(100 * booked.goodput)}%."
+        yield f"Its goodput is {percent(booked.goodput)}."
         by_size = sorted(booked.lost_usd_by_cause.items(), key=lambda each: -each[1])
         parts = [
             f"{CAUSE_NAMES[cause].lower()} {money(usd, booked.currency)}"
