@@ -1,1 +1,1 @@
-"""How long the documented queries take on a database that has grown for a year."""
+"""How long the documented queries, the commands and the routes take after a year of data."""

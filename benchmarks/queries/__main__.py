@@ -1,37 +1,31 @@
-"""Run it with `make bench-queries`. It needs Postgres's server programs, and about 15 GB of disk."""
+"""Run it with `make bench-queries`. It needs Postgres's server programs, and about 20 GB of disk."""
 
 import argparse
 import os
-import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
-from functools import partial
 
 import psycopg
 from sqlalchemy import Connection, func, select
 
 from benchmarks.queries.filling import DAYS, Size, fill
-from benchmarks.queries.page import documented_queries
+from benchmarks.queries.page import INCIDENT_ID
+from benchmarks.queries.timing import Timer
 from schemas.errors import UserError
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.database.queries import Scope, cluster_names
+from sinks.database.queries import cluster_names
 from sinks.database.retention.settings import RetentionSettings
 from sinks.database.retention.sweeper import prune_tables
-from sinks.incidents.search import Sought, search_incidents
 from sinks.ledger.billing import BillingSettings
-from sinks.ledger.charges import find_charges
 from sinks.ledger.closing import close_month
-from sinks.ledger.pool_history import find_pools
-from sinks.ledger.prices import Prices, PriceSettings
 from tests.support.services import new_database, postgres_server
 from warpvane.services.retention import describe_pruned
 
-_TARGET_S, _RUNS = 1.0, 5
 _COUNTED = (
     tables.ledger,
     tables.ledger_days,
@@ -40,6 +34,9 @@ _COUNTED = (
     tables.incident_gpus,
     tables.incident_names,
     tables.deliveries,
+    tables.goodput_hours,
+    tables.run_attempts,
+    tables.node_changes,
 )
 
 
@@ -52,43 +49,6 @@ class _TimedDatabase(Database):
         with super().transaction(lock, write) as connection:
             yield connection
         self.longest_write_s = max(self.longest_write_s, (time.perf_counter() - began_s) * write)
-
-
-def _commands(database: Database) -> dict[str, Callable[[], Sized]]:
-    """The calls that the commands make, with their defaults."""
-
-    def since(days: int) -> Scope:
-        return Scope(since=wall_clock() - timedelta(days=days))
-
-    listing = partial(search_incidents, database, limit=201)
-    with database.transaction(write=False) as connection:
-        first_workload = connection.scalar(select(func.min(tables.incidents.c.workload)))
-    by_workload = "namespace", "workload"
-    return {
-        "`incidents`": partial(listing, Sought()),
-        "`incidents --open`": partial(listing, Sought("open")),
-        "`incidents --since 24h`": partial(listing, Sought(unresolved_at=since(1).since)),
-        "`incidents --team T`": partial(listing, Sought(team="team-7")),
-        "`incidents --node N`": partial(listing, Sought(node="a100-02")),
-        "`incidents --workload W`": partial(listing, Sought(workload=first_workload)),
-        "`incidents --kind xid --cluster C`": partial(listing, Sought(kind="xid", cluster="cluster-1")),
-        "`cost --since 7d`": partial(find_charges, database, since(7), by_workload),
-        "`cost --since 30d`": partial(find_charges, database, since(30), by_workload),
-        f"`cost --by team --since {DAYS}d`": partial(find_charges, database, since(DAYS), ["team"]),
-        "`cost pools`": partial(find_pools, database, Prices(PriceSettings()), None, None),
-    }
-
-
-def _time(name: str, ask: Callable[[], Sized]) -> bool:
-    """Prints a row of the table, and returns whether the query found something within the target."""
-    times_s, rows = [], 0
-    for _ in range(_RUNS):
-        began_s = time.perf_counter()
-        rows = len(ask())
-        times_s.append(time.perf_counter() - began_s)
-    median_s = statistics.median(times_s)
-    print(f"| {name} | {rows:,} | {median_s * 1000:,.0f} | {max(times_s) * 1000:,.0f} |", flush=True)
-    return rows > 0 and median_s < _TARGET_S
 
 
 def _describe(database: Database) -> None:
@@ -121,33 +81,31 @@ def _time_pruning(database: _TimedDatabase) -> None:
         )
 
 
-def _measure(url: str, size: Size, close: bool, prune: bool) -> bool:
+def _measure(url: str, options: argparse.Namespace) -> bool:
+    size = Size(options.gpus, options.incidents)
     with closing(_TimedDatabase(url)) as database:
         if database.is_sqlite:
             raise UserError("the benchmark needs Postgres")
         database.migrate()
         with psycopg.connect(url, autocommit=True, prepare_threshold=None) as session:
-            if not (clusters := cluster_names(database)):
+            if not cluster_names(database):
                 fill(database, size, lambda what: print(f"Making {what}...", file=sys.stderr, flush=True))
                 # As autovacuum would have, over a year.
                 session.execute("VACUUM ANALYZE")
-            elif clusters != [f"cluster-{number}" for number in range(4)]:
+            elif not session.execute("SELECT FROM incidents WHERE id = %s", [INCIDENT_ID]).rowcount:
                 raise UserError(f"database {database.name} is neither empty nor one that this has filled")
             _describe(database)
-            print("| Query | Rows | Median, ms | Slowest, ms |\n|---|---|---|---|")
-
-            def run(query: str) -> Sized:
-                return session.execute(query.encode()).fetchall()
-
-            asks = {name: partial(run, query) for name, query in documented_queries().items()}
-            missed = [name for name, ask in (asks | _commands(database)).items() if not _time(name, ask)]
-        if close:
+            timer = Timer(url, session, options.runs, options.only)
+            timer.time_queries()
+            timer.time_commands()
+            timer.time_routes()
+        if options.close:
             _time_closing(database)
-        if prune:
+        if options.prune:
             _time_pruning(database)
-    if missed:
-        print(f"\nSlower than {_TARGET_S:.0f} s, or empty: {'; '.join(missed)}")
-    return not missed
+    for failure in timer.failures:
+        print(f"\nFailed: {failure}")
+    return not timer.failures
 
 
 def main() -> int:
@@ -155,17 +113,17 @@ def main() -> int:
     parser.add_argument("--database", metavar="URL", help="an empty database to fill, or one filled before")
     parser.add_argument("--gpus", type=int, default=Size().gpus)
     parser.add_argument("--incidents", type=int, default=Size().incidents)
+    parser.add_argument("--runs", type=int, default=3, help="how often each is timed")
+    parser.add_argument("--only", metavar="PATTERN", default="", help="time only the lines that match")
     parser.add_argument("--close", action="store_true", help="then time the closing of a month")
     parser.add_argument("--prune", action="store_true", help="then time the deletion of the oldest weeks")
     options = parser.parse_args()
-    if options.gpus < 400 or options.gpus % 400 or options.incidents < 1_000:
-        parser.error("--gpus must be a multiple of 400, and --incidents at least 1,000")
+    if options.gpus < 400 or options.gpus % 400 or options.incidents < 1_000 or options.runs < 1:
+        parser.error("--gpus must be a multiple of 400, --incidents at least 1,000, and --runs at least 1")
     with ExitStack() as stack:
         url = options.database or new_database(stack.enter_context(postgres_server()).port)
         try:
-            return (
-                0 if _measure(url, Size(options.gpus, options.incidents), options.close, options.prune) else 1
-            )
+            return 0 if _measure(url, options) else 1
         except UserError as error:
             parser.error(str(error))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import httpx
 
 from benchmarks.speed.fleet import INTERVAL_S, simulate
-from benchmarks.speed.meters import memory_mib, show, show_targets
+from benchmarks.speed.meters import memory_mib, show
 from benchmarks.speed.services import Services
 from sinks.database.connection import Database
 from sinks.database.store import SqlStore
@@ -116,7 +116,4 @@ def run(gpus: int) -> None:
     print(f"\n`serve` held {small.serve_mib:,.0f} and {large.serve_mib:,.0f} MiB")
     api_ms = max(quantiles(large.taken_ms[route], n=20, method="inclusive")[-1] for route in _ROUTES)
     page_ms = max(large.taken_ms["The page"])
-    show_targets(
-        ("each of the overview's routes in under 300 ms", f"{api_ms:,.0f} ms at p95", api_ms < 300),
-        ("the page usable in 2 s", f"{page_ms / 1000:.1f} s at worst", page_ms < 2000),
-    )
+    print(f"The slowest route took {api_ms:,.0f} ms at p95, and the page {page_ms / 1000:.1f} s at worst")
