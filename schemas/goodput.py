@@ -4,8 +4,7 @@ The ledger says how long a run's GPUs were busy, idle or unmeasured. The detecto
 within that, so the parts always add up to it, whatever order the two arrive in.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, get_args
@@ -14,7 +13,7 @@ from msgspec import Struct
 
 from schemas.clock import HOUR_MS
 from schemas.incidents import SLOWING_KINDS
-from schemas.ledger import Account, Rate, round_usd
+from schemas.ledger import NO_USD, Account, Rate, round_usd
 
 Cause = Literal["start_up", "idle", "hang", "slowdown", "hardware", "redone"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
@@ -76,6 +75,7 @@ class WindowLosses(NamedTuple):
 def divide(measured: Mapping[Measure, Any], least: Callable[[Any, Any], Any] = min) -> dict[str, Any]:
     """Each of `PARTS`, from whole numbers or SQL columns. No loss takes more than the losses before it leave.
 
+    >>> from collections import Counter
     >>> found = divide(Counter(busy=90, idle=10, waiting=60, hang=75, redone=40))
     >>> {part: ms for part, ms in found.items() if ms}
     {'redone': 30, 'hang': 70}
@@ -121,24 +121,26 @@ class Goodput(Struct, frozen=True, kw_only=True):
 
 
 def add_up_goodput(times: Iterable[PricedTime], currency: str = "USD") -> Goodput:
-    gpu_ms, unpriced = Counter[str](), False
-    money_ms: dict[str, dict[Cause, Decimal]] = {currency: dict.fromkeys(CAUSES, Decimal(0))}
+    gpu_ms, unpriced = dict.fromkeys(PARTS, 0), False
+    money_ms: dict[str, dict[str, Decimal]] = {currency: {}}
     for rate, code, own_ms in times:
-        gpu_ms.update(own_ms)
-        for cause in CAUSES:
-            if own_ms[cause]:
-                amounts = money_ms.setdefault(code, dict.fromkeys(CAUSES, Decimal(0)))
-                amounts[cause] += own_ms[cause] * rate.usd_per_hour
+        for part, part_ms in own_ms.items():
+            if not part_ms:
+                continue
+            gpu_ms[part] += part_ms
+            if part in CAUSES:
+                amounts = money_ms.setdefault(code, {})
+                amounts[part] = amounts.get(part, 0) + part_ms * rate.usd_per_hour
                 unpriced |= not rate.priced
     money = {
-        code: {cause: round_usd(amount / HOUR_MS) for cause, amount in amounts.items()}
+        code: {cause: round_usd(amounts[cause] / HOUR_MS) if cause in amounts else NO_USD for cause in CAUSES}
         for code, amounts in money_ms.items()
     }
-    totals = {code: sum(amounts.values(), Decimal(0)) for code, amounts in sorted(money.items())}
+    totals = {code: sum(amounts.values(), NO_USD) for code, amounts in sorted(money.items())}
     useful_ms, lost_ms = gpu_ms["useful"], sum(gpu_ms[cause] for cause in CAUSES)
     return Goodput(
-        goodput=round(useful_ms / (useful_ms + lost_ms), 6) if useful_ms + lost_ms else None,
-        held_gpu_hours=_hours(gpu_ms.total()),
+        goodput=_share(useful_ms, lost_ms),
+        held_gpu_hours=_hours(sum(gpu_ms.values())),
         useful_gpu_hours=_hours(useful_ms),
         lost_gpu_hours=_hours(lost_ms),
         unmeasured_gpu_hours=_hours(gpu_ms["unmeasured"]),
@@ -151,8 +153,18 @@ def add_up_goodput(times: Iterable[PricedTime], currency: str = "USD") -> Goodpu
     )
 
 
+def goodput_of(times: Sequence[PricedTime]) -> float | None:
+    """The one figure, for a long table that shows no other."""
+    lost_ms = sum(each.gpu_ms[cause] for each in times for cause in CAUSES)
+    return _share(sum(each.gpu_ms["useful"] for each in times), lost_ms)
+
+
+def _share(useful_ms: int, lost_ms: int) -> float | None:
+    return round(useful_ms / (useful_ms + lost_ms), 6) if useful_ms + lost_ms else None
+
+
 def _hours(gpu_ms: int) -> float:
-    return round(gpu_ms / HOUR_MS, 6)
+    return round(gpu_ms / HOUR_MS, 6) if gpu_ms else 0.0
 
 
 class GoodputLine(Goodput, frozen=True, kw_only=True):

@@ -1,6 +1,5 @@
 """GPU time by hour, owner and state. Time is whole milliseconds, so that sums are exact."""
 
-from collections import Counter
 from collections.abc import Iterable
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Literal, NamedTuple, get_args
@@ -19,6 +18,7 @@ Source = Literal["settled", "ledger estimate", "rate estimate", "no price"]
 # The finest time that the pipeline books by, and so the finest at which a rate can change.
 SLICE_MS = 5 * MINUTE_MS
 
+NO_USD = Decimal("0.000000")
 _MICRO_USD = Decimal("0.000001")
 _MJ_PER_KWH = 3_600_000_000
 
@@ -143,29 +143,37 @@ class Cost(Struct, frozen=True):
 
 def add_up(charges: Iterable[Charge], currency: str = "USD") -> Cost:
     """`currency` is for when there are none."""
-    currencies = set()
-    usd_ms = dict.fromkeys(LEDGER_STATES, Decimal(0))
-    total, requested_ms, settled, unpriced = Amounts(0), 0, set(), Counter[str]()
-    for each in charges:
-        usd_ms[each.state] += each.gpu_ms * each.rate.usd_per_hour
-        total = total.plus(Amounts(each.gpu_ms, each.energy_mj, each.used_us))
-        unpriced[each.for_month] += 0 if each.rate.priced else each.gpu_ms
-        requested_ms += 0 if each.used_us is None else each.gpu_ms
-        settled.add(each.settled)
-        currencies.add(each.currency)
+    currencies, settled = set(), set()
+    usd_ms: dict[LedgerState, Decimal] = {}
+    unpriced: dict[str, int] = {}
+    total_ms, requested_ms, total_used_us, total_mj = 0, 0, 0, None
+    for state, gpu_ms, (usd_per_hour, priced), energy_mj, used_us, is_settled, code, for_month in charges:
+        usd_ms[state] = usd_ms.get(state, 0) + gpu_ms * usd_per_hour
+        total_ms, total_mj = total_ms + gpu_ms, _sum(total_mj, energy_mj)
+        if not priced:
+            unpriced[for_month] = unpriced.get(for_month, 0) + gpu_ms
+        if used_us is not None:
+            requested_ms, total_used_us = requested_ms + gpu_ms, total_used_us + used_us
+        settled.add(is_settled)
+        currencies.add(code)
     if len(currencies) > 1:
         raise UserError(f"this period was booked in {listed(sorted(currencies))}, which don't add up")
     # Pricing a closed month's time must not hide that other time has no price.
-    unpriced_ms = (+unpriced).total()
-    usd = {f"{state}_usd": round_usd(amount / HOUR_MS) for state, amount in usd_ms.items()}
+    unpriced_ms = sum(each for each in unpriced.values() if each > 0)
+    usd = [round_usd(usd_ms[state] / HOUR_MS) if state in usd_ms else NO_USD for state in LEDGER_STATES]
+    busy, idle, unmeasured, unallocated, unavailable = usd
     return Cost(
-        total_usd=sum(usd.values(), Decimal(0)),
-        gpu_hours=round(total.gpu_ms / HOUR_MS, 6),
+        sum(usd, NO_USD),
+        busy,
+        idle,
+        unmeasured,
+        unallocated,
+        unavailable,
+        gpu_hours=round(total_ms / HOUR_MS, 6),
         unpriced_gpu_hours=round(unpriced_ms / HOUR_MS, 6),
         currency=next(iter(currencies), currency),
         source="no price" if unpriced_ms > 0 else "settled" if settled == {True} else "ledger estimate",
-        energy_kwh=None if total.energy_mj is None else round(total.energy_mj / _MJ_PER_KWH, 6),
+        energy_kwh=None if total_mj is None else round(total_mj / _MJ_PER_KWH, 6),
         requested_gpu_hours=round(requested_ms / HOUR_MS, 6),
-        used_gpu_hours=round((total.used_us or 0) / 1000 / HOUR_MS, 6),
-        **usd,
+        used_gpu_hours=round(total_used_us / 1000 / HOUR_MS, 6),
     )

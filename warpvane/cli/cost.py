@@ -15,7 +15,6 @@ from schemas.ledger import to_cents
 from schemas.text import counted, listed
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, workers_own_settings
-from sinks.goodput.groups import report_of
 from sinks.goodput.reading import read_groups
 from sinks.ledger.billing import Policy
 from sinks.ledger.calendar import Calendar
@@ -223,9 +222,7 @@ def report(
     for number, each in enumerate([chosen] if currency or not found else found):
         console.line(bool(number))
         code = each.total.cost.currency
-        own = {group: [time for time in some if time.currency == code] for group, some in times.items()}
-        goodput = report_of(own, keys, code)
-        printing.print_statement(console, each, title, top, period_words, policy, bool(others), goodput)
+        printing.print_statement(console, each, title, top, period_words, policy, bool(others), times)
         if amount := later.get(code):
             console.print(
                 f"This month was adjusted by {money(amount, code)} after it was closed. "

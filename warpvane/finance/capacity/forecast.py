@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from detectors.arrays.columns import Bools, Floats, Ints
 from warpvane.finance.capacity.level import Level
@@ -124,13 +125,10 @@ def _by_hour(daily: Floats, hours: int) -> Floats:
 
 def _without_odd_days(daily: Floats) -> Floats:
     """A median keeps a step, and drops what lasts three days or less."""
-    # Imported late, so that the dashboard starts without it.
-    from scipy.ndimage import median_filter
-
     known = np.flatnonzero(~np.isnan(daily))
     values, smoothed = daily[known], daily.copy()
     # The three days at either end take the nearest whole week's median, so that odd last days stand out.
-    medians = np.pad(median_filter(values, 7)[3:-3], 3, "edge")
+    medians = np.pad(np.median(sliding_window_view(values, 7), axis=1), 3, "edge")
     # Two days apart, since a day is much like its neighbour.
     odd = np.abs(values - medians) > _ODD_DAY * _deviation(values[2:] - values[:-2]) / np.sqrt(2)
     smoothed[known[odd]] = medians[odd]

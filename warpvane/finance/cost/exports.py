@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import TextIO
 
 from schemas.clock import to_datetime
@@ -26,7 +27,12 @@ def write_csv(file: TextIO, names: Sequence[str], rows: Iterable[Row]) -> None:
 def _cell(value: object) -> object:
     if isinstance(value, float | Decimal):
         return f"{Decimal(str(value)):f}"
-    return _FORMULA.sub(r"\1'", value) if isinstance(value, str) else value
+    return _as_text(value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=4096)
+def _as_text(cell: str) -> str:
+    return _FORMULA.sub(r"\1'", cell)
 
 
 def write_plain(file: TextIO, period: LedgerPeriod, by: Sequence[str]) -> None:

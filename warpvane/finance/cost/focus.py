@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import lru_cache
 from typing import TextIO
 
 from schemas.clock import HOUR_MS, to_datetime
@@ -43,10 +44,12 @@ def _rows(period: LedgerPeriod) -> Iterator[Row]:
                     yield _row(cluster, Account(*account), same, billed_ms, charged_ms) | filters
 
 
+@lru_cache
 def _utc(at_ms: int) -> str:
     return f"{to_datetime(at_ms):%Y-%m-%dT%H:%M:%SZ}"
 
 
+@lru_cache
 def _custom(name: str) -> str:
     return f"x_{name.title().replace('_', '')}"
 

@@ -1,14 +1,15 @@
 """Prints statements for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, tzinfo
 from decimal import Decimal
 
 from msgspec.structs import replace
 from rich.console import Console
 
-from schemas.goodput import Goodput, GoodputLine, GoodputReport
+from schemas.goodput import Goodput, GoodputLine, add_up_goodput, goodput_of
 from schemas.ledger import LEDGER_STATES, Cost
+from sinks.goodput.groups import Groups
 from sinks.ledger.prices import money
 from warpvane.finance.cost.lost_time import describe_goodput, percent
 from warpvane.finance.cost.statement import CostLine, Statement, in_cents, statement_in_cents
@@ -37,8 +38,20 @@ def print_cost(
     """`goodput` is that of the whole and of the same groups, so that Busy isn't taken for useful work."""
     whole, by_group = goodput or (None, ())
     shares = {tuple(each.group.values()): each.goodput for each in by_group}
+    _print_rounded(console, *in_cents(total, lines), title, most, brief, whole, shares.get)
+
+
+def _print_rounded(
+    console: Console,
+    total: Cost,
+    lines: Sequence[CostLine],
+    title: str,
+    most: int | None,
+    brief: bool,
+    whole: Goodput | None,
+    share_of: Callable[[tuple[str, ...]], float | None],
+) -> None:
     has_goodput = whole is not None and whole.goodput is not None
-    total, lines = in_cents(total, lines)
     states = [state for state in LEDGER_STATES if any(getattr(each.cost, f"{state}_usd") for each in lines)]
     mixed = not brief and any(line.cost.source != total.source for line in lines)
 
@@ -54,10 +67,11 @@ def print_cost(
         useful = [percent(share)] * has_goodput
         return [*row, *useful] if brief else [*row, energy, use, *useful, *[cost.source] * mixed]
 
-    named = [(_name(line), line.cost, shares.get(tuple(line.group.values()))) for line in lines]
     is_grouped = any(name for line in lines for name in line.group.values())
-    rows = [cells(*each) for each in named[:most]] if is_grouped else []
-    if rows and (rest := [cost for _, cost, _ in named[len(rows) :]]):
+    rows = [
+        cells(_name(o), o.cost, share_of(tuple(o.group.values()))) for o in lines[: most if is_grouped else 0]
+    ]
+    if rows and (rest := [each.cost for each in lines[len(rows) :]]):
         hours, amount = sum(each.gpu_hours for each in rest), sum(each.total_usd for each in rest)
         rows.append([f"{len(rest):,} more", f"{hours:,.1f}", money(Decimal(amount), total.currency)])
     headings = [title, ">GPU-hours", ">Total", *(f">{state.capitalize()}" for state in states)]
@@ -99,7 +113,7 @@ def print_statement(
     period: str,
     policy: str,
     names_currency: bool,
-    goodput: GoodputReport,
+    times: Groups,
 ) -> None:
     """The period's own time, and apart from it what was posted for closed months."""
     total, lines = statement_in_cents(statement)
@@ -109,8 +123,14 @@ def print_statement(
         return
     if names_currency:
         console.print(f"Booked in {currency}", style="bold")
-    if used := [replace(o, cost=o.own, usage=None, adjustments_usd={}) for o in lines if o.own.gpu_hours]:
-        print_cost(console, total.own, used, title, most, brief=False, goodput=(goodput, goodput.lines))
+    own_times = (o for some in times.values() for o in some if o.currency == currency)
+    whole = add_up_goodput(own_times, currency)
+
+    def share_of(group: tuple[str, ...]) -> float | None:
+        return goodput_of([each for each in times.get(group, ()) if each.currency == currency])
+
+    if used := [replace(o, cost=o.own) for o in lines if o.own.gpu_hours or o.own.total_usd]:
+        _print_rounded(console, total.own, used, title, most, False, whole, share_of)
     if total.adjustments_usd:
         console.line(bool(used))
         _print_adjustments(console, Statement(total, lines), title, most)

@@ -6,6 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from itertools import chain
 from math import floor
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -28,6 +29,7 @@ GROUPINGS = {
 _OWNER_KEYS = "team", "namespace", "workload", "user", "cost_centre"
 _NOT_ALLOCATED = "unallocated", "unavailable"
 _STATE_FIELDS = [f"{state}_usd" for state in LEDGER_STATES]
+_by_state = attrgetter(*_STATE_FIELDS)
 
 
 class CostLine(Struct, omit_defaults=True):
@@ -109,9 +111,11 @@ def apportion(total: int, exact: Sequence[Fraction] | Sequence[Decimal]) -> list
     [34, 33, 33]
     """
     whole = [floor(each) for each in exact]
+    if not (missing := total - sum(whole)):
+        return whole
     # An amount of zero is never rounded up.
     order = sorted((n for n, each in enumerate(exact) if each), key=lambda n: whole[n] - exact[n]) or [0]
-    for step in range(abs(missing := total - sum(whole))):
+    for step in range(abs(missing)):
         whole[order[(step if missing > 0 else -1 - step) % len(order)]] += 1 if missing > 0 else -1
     return whole
 
@@ -149,7 +153,7 @@ def statement_in_cents(statement: Statement) -> Statement:
 
 
 def _rounded(cost: Cost, total: Decimal) -> Cost:
-    by_state = cents_of(total, [getattr(cost, name) for name in _STATE_FIELDS])
+    by_state = cents_of(total, _by_state(cost))
     return replace(cost, total_usd=total, **dict(zip(_STATE_FIELDS, by_state, strict=True)))
 
 
