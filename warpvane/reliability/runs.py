@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -19,11 +20,11 @@ _UNEXPLAINED = ("application", "unknown")
 _PRIOR_RUNS = 5
 
 
-class _Gpu(Struct):
+class _Gpu(Struct, gc=False):
     share: float = 1.0
 
 
-class _Exit(Struct):
+class _Exit(Struct, gc=False):
     at_ms: int
     reason: str = ""
 
@@ -35,9 +36,7 @@ class _Attempt(Struct):
     ended_ms: int | None = None
     exit: _Exit | None = None
     user: str = ""
-    capacity: str = ""
     gpus: dict[str, list[_Gpu]] = {}
-    requested_gpus: dict[str, float] = {}
 
 
 class _Verdict(Struct):
@@ -48,6 +47,7 @@ _decode_attempt, _decode_verdict = (
     msgspec.json.Decoder(_Attempt).decode,
     msgspec.json.Decoder(_Verdict).decode,
 )
+_share_of = attrgetter("share")
 
 
 class Share(NamedTuple):
@@ -69,7 +69,7 @@ class Runs:
     known_from_ms: dict[str, int] = field(default_factory=dict)
 
 
-class _Trial(NamedTuple):
+class _Trial(Struct, frozen=True, gc=False):
     """A workload's runs on one node in one day are one trial, so that a crash loop fails once."""
 
     node: NodeKey
@@ -113,7 +113,7 @@ def read_runs(connection: Connection, period: Span) -> Runs:
         has_ended = attempt.ended_ms is not None and end_ms < period.end_ms
         is_trial = has_ended and (outcome == "succeeded" or cause in _UNEXPLAINED)
         for node, own in attempt.gpus.items():
-            runs.held_gpu_hours[cluster, node] += hours * (sum(o.share for o in own) or gpus * share)
+            runs.held_gpu_hours[cluster, node] += hours * (sum(map(_share_of, own)) or gpus * share)
             if is_trial:
                 trial = _Trial((cluster, node), attempt.user or namespace or team, workload, end_ms // DAY_MS)
                 tried[trial] = max(tried.get(trial, 0), share)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, and_, func, select
 
 from schemas.clock import HOUR_MS, to_datetime, to_ms
 from sinks.database import tables
@@ -100,7 +100,16 @@ def read_nodes(connection: Connection, period: Span) -> dict[NodeKey, ServedNode
 def _add_outages(connection: Connection, nodes: dict[NodeKey, ServedNode], period: Span) -> None:
     row = tables.node_changes.c
     columns = row.cluster, row.node, row.at, row.state, row.out_of_service, row.incident_ids
-    query = select(*columns).where(row.at < to_datetime(period.end_ms)).order_by(row.id)
+    # Nothing counts from before a node was last in service ahead of the period.
+    earlier = select(row.cluster, row.node, func.max(row.id).label("id"))
+    earlier = earlier.where(row.at < to_datetime(period.start_ms), ~row.out_of_service)
+    last = earlier.group_by(row.cluster, row.node).subquery()
+    query = (
+        select(*columns)
+        .outerjoin(last, and_(last.c.cluster == row.cluster, last.c.node == row.node))
+        .where(row.id > func.coalesce(last.c.id, 0), row.at < to_datetime(period.end_ms))
+        .order_by(row.id)
+    )
     going_on: dict[NodeKey, Outage] = {}
     for cluster, name, at, state, is_out, incident_ids in connection.execute(query):
         key = cluster, name
@@ -109,5 +118,3 @@ def _add_outages(connection: Connection, nodes: dict[NodeKey, ServedNode], perio
             nodes[key].outages.append(going_on[key])
         elif not is_out and (outage := going_on.pop(key, None)):
             outage.end_ms, outage.has_left = to_ms(at), state is None
-            if outage.end_ms < period.start_ms:
-                nodes[key].outages.pop()

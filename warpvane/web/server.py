@@ -66,7 +66,7 @@ def dashboard(
     address = http_address(*listener.getsockname()[:2])
     offer = link.offered_at(address) if link and web.needs_sign_in_link else nullcontext()
     thread = threading.Thread(target=server.run, args=([listener],), name="dashboard", daemon=True)
-    with closing(listener), offer, services.view_cache.kept_fresh():
+    with closing(listener), offer, services.view_cache.kept_fresh(), services.rankings.kept_fresh():
         thread.start()
         try:
             yield address
