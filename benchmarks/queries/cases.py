@@ -10,9 +10,8 @@ _MONTHLY_JOB = "FROM run_attempts WHERE workload = 'job-8-0' AND cause IS NULL O
 _CARD = f"FROM gpu_placements WHERE serial = '{SERIAL}'"
 _POD = "FROM fleet_objects WHERE cluster = 'cluster-0' AND kind = 'pod' AND state = 'running' ORDER BY key"
 _OPEN = "FROM incidents WHERE resolved_at IS NULL AND caused_by IS NULL AND handled IS NULL"
-_FAULT = """FROM incident_gpus WHERE blame = 'hardware' AND gpu_index IS NOT NULL
-    AND incident_id IN (SELECT id FROM incidents WHERE resolved_at IS NULL)
-    ORDER BY opened_at DESC, incident_id"""
+_FAULT = """FROM node_states JOIN incidents i ON i.id = record #>> '{observed,faults,0,incident_id}'
+    WHERE kind = 'xid' AND resolved_at IS NULL ORDER BY opened_at"""
 # The query that gives a value for each name in braces, and for each parameter that a route requires.
 EXAMPLES = {
     "cluster": "SELECT 'cluster-0'",
@@ -28,7 +27,7 @@ EXAMPLES = {
     "pods_namespace": f"SELECT namespace {_POD}",
     "pods_workload": f"SELECT workload {_POD}",
     "open": f"SELECT id {_OPEN} ORDER BY blame, opened_at DESC",
-    "failed_cluster": f"SELECT cluster {_FAULT}",
+    "failed_cluster": f"SELECT i.cluster {_FAULT}",
     "failed_node": f"SELECT node {_FAULT}",
     "mistaken": "SELECT incident_id FROM lessons WHERE ended_by IS NULL ORDER BY id DESC",
     "lesson": "SELECT max(id) FROM lessons WHERE ended_by IS NULL",

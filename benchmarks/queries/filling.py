@@ -173,6 +173,13 @@ JOIN gpu_placements c ON (c.cluster, c.node) = (p.cluster, p.node)
     AND p.opened_at >= c.seen_from AND p.opened_at < COALESCE(c.seen_until, 'infinity')
 ORDER BY n
 """
+# Their nodes know of the open faults.
+_FAULTS = """
+UPDATE node_states n SET record = jsonb_set(record, '{observed,faults}', jsonb_build_array(
+    jsonb_build_object('incident_id', i.id, 'kind', kind, 'is_critical', true, 'summary', summary)))
+FROM plan p JOIN incidents i USING (id)
+WHERE i.resolved_at IS NULL AND blame = 'hardware' AND (n.cluster, n.node) = (p.cluster, p.node)
+"""
 # The default 90 days' worth: each revision for the topic, and an alert's for Slack. 1 in 1,000 is refused.
 _DELIVERIES = """
 INSERT INTO deliveries (channel, key, reason, revision, state, attempts, created_at, happened_at, not_before)
@@ -196,7 +203,7 @@ _STEPS = {
         *(_HOURLY, _MONTHLY, _POOLS, _POOL_CHANGES),
     ],
     "cards": [_CARDS, _EARLIER_CARDS, "ANALYZE gpu_placements"],
-    "incidents": [_PLAN, "ANALYZE plan", _INCIDENTS, _NAMES, _BLAME],
+    "incidents": [_PLAN, "ANALYZE plan", _INCIDENTS, _NAMES, _BLAME, _FAULTS],
     "revisions and deliveries": [_REVISIONS, _DELIVERIES],
     **past_work.STEPS,
 }
@@ -224,7 +231,9 @@ def fill(database: Database, size: Size, progress: Callable[[str], None]) -> Non
         for index in indexes:
             index.create(connection)
         row = tables.incidents.c
-        of_work = select(row.id).where(row.blame == "application", row.handled.is_(None))
+        of_work = select(row.id).where(
+            row.kind == "memory_leak", row.handled.is_(None), row.resolved_at.is_not(None)
+        )
         mistaken = connection.scalars(of_work.order_by(row.opened_at.desc()).limit(_LESSONS)).all()
     handle(database, mistaken, "false_positive", "benchmark", "")
 

@@ -59,6 +59,8 @@ class Timer:
         )
 
     def time_routes(self) -> None:
+        # A stale cluster has less to show, and so would answer sooner.
+        self._session.execute("UPDATE fleet_use SET as_of = now()")
         (port,) = free_ports(1)
         variables = self._environment | {"WARPVANE_WEB_LOCAL_ROLE": "operator"}
         serve = [*COMMAND, "serve", "--port", str(port)]

@@ -20,7 +20,7 @@ def test_every_command_and_route_has_what_it_requires(one_database):
     } <= EXAMPLES.keys()
     tree = whole_tree()
     for case in commands:
-        command, words = tree, case.line.split()
+        command, words = tree, re.sub(r"\{\w+\}", "1", case.line).split()
         while words and words[0] in getattr(command, "commands", {}):
             command = command.commands[words.pop(0)]
         command.make_context("warpvane", words)
