@@ -108,6 +108,11 @@ SELECT left(md5(key), 16), cluster, node, gpu_index, pci, 'GPU-' || CAST(md5(key
     CAST(:serial AS bigint) + :gpus + slot, model, start, middle
 FROM clock, slots WHERE slot % 20 = 19
 """
+# No card of this fleet has the demo's UUIDs, so the copies name their GPUs by index.
+_WITHOUT_UUIDS = """
+UPDATE model_incidents
+SET state = CAST(regexp_replace(CAST(state AS text), '"GPU-[^"]+"', 'null', 'g') AS jsonb)
+"""
 # Evenly through the year, each for 5 minutes to 2 hours. One in 2,000 never ends, the last 40 have
 # yet to, and every third alert is answered.
 _PLAN = """
@@ -221,6 +226,7 @@ def fill(database: Database, size: Size, progress: Callable[[str], None]) -> Non
         for setting in ("timezone = 'UTC'", "work_mem = '256MB'", "idle_in_transaction_session_timeout = 0"):
             connection.execute(text(f"SET LOCAL {setting}"))
         _copy_the_demo(connection)
+        connection.execute(text(_WITHOUT_UUIDS))
         for index in indexes:
             index.drop(connection)
         for what, statements in _STEPS.items():
