@@ -13,6 +13,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from confluent_kafka import Consumer, TopicPartition
 
@@ -21,7 +22,7 @@ from tests.support.kubernetes import kubernetes_cluster
 from tests.support.node import FakeKubelet, FakeNode, build_driver, dcgm_row, exporter, gpu_uuid
 from tests.support.services import kafka_broker, scratch_folder, wait_for
 
-GPUS, INTERVAL_S = 8, 10
+GPUS, INTERVAL_S, WINDOW_S = 8, 10, 30
 TARGET_MIB, TARGET_CPU_PCT = 80, 1
 TARGET_GROWTH_MIB = 0.5
 FLOOR = f"""
@@ -159,7 +160,7 @@ def footprint(kafka, cluster, driver, seconds):
         cpus = {name: 100 * (cpu_s(pid) - before[name]) / elapsed_s for name, pid in pids.items()}
         rows = {name: (memory_mib(pid), kernel_pss_mib(pid), cpus[name]) for name, pid in pids.items()}
         for name in ("plain", "kubernetes", "exporter"):
-            assert published(kafka, name) >= seconds / INTERVAL_S, f"{name} didn't publish"
+            assert published(kafka, name) >= seconds // WINDOW_S, f"{name} didn't publish"
     floor_mib, _, floor_pct = next(iter(rows.values()))
     print(f"{'':28}{'PSS alone':>12}{'x floor':>9}{'PSS here':>12}{'CPU':>9}{'x floor':>9}")
     for name, (mib, here_mib, pct) in rows.items():
@@ -173,6 +174,8 @@ def growth(kafka, cluster, driver, ticks):
     with ExitStack() as stack:
         node = busy_node(stack, driver)
         kubelet, variables = join_kubernetes(stack, node, cluster)
+        # At this speed a batch would hold thousands of ticks, and its buffers would hide a leak.
+        variables["WARPVANE_COLLECT_BATCH_S"] = "0"
         kmsg = stack.enter_context(node.kernel_log.open("r+b", buffering=0))
         pid = stack.enter_context(running(collect(kafka, "growth"), node, 0.01, **variables))
         warm_up, sizes_mib = 1000, {}
@@ -183,19 +186,22 @@ def growth(kafka, cluster, driver, ticks):
             node.process(1000 + tick, "python")
             node.set(0, pid0=1000 + tick)
             kmsg.write(f"4,{tick // 100},0,-;NVRM: Xid (PCI:0000:1a:00): 31, pid={1000 + tick}\n".encode())
-        assert published(kafka, "growth") >= ticks
+        # Samples go a window at a time, and each Xid at once.
+        assert published(kafka, "growth") >= ticks // 100
     shown = ", ".join(f"{sizes_mib[ticks * quarter // 400 * 100]:.1f}" for quarter in range(5))
-    step_mib, rest_mib = step_and_rest([mib for tick, mib in sizes_mib.items() if tick >= 0])
-    print(f"\nPSS alone over {ticks:,} ticks, by quarter: {shown} MiB")
-    print(f"Its largest step was {step_mib:+.2f} MiB, and all else came to {rest_mib:+.2f} MiB")
-    return rest_mib < TARGET_GROWTH_MIB and max(sizes_mib.values()) < TARGET_MIB
+    leak_mib = steady_growth([mib for tick, mib in sizes_mib.items() if tick >= 0])
+    print(f"\nPSS alone over {ticks:,} ticks, by quarter: {shown} MiB. Steady growth: {leak_mib:+.2f} MiB")
+    return leak_mib < TARGET_GROWTH_MIB and max(sizes_mib.values()) < TARGET_MIB
 
 
-def step_and_rest(sizes_mib):
-    """A table that is built anew moves memory once, whereas a leak goes on."""
-    changes = [later - earlier for earlier, later in pairwise(sizes_mib)]
-    step = max(changes, key=abs, default=0)
-    return step, sum(changes) - step
+def steady_growth(sizes_mib):
+    """Buffers come and go, and a table that is built anew moves memory once. Only a leak goes on."""
+    length = max(len(sizes_mib) // 10, 1)
+    floors = [
+        min(sizes_mib[first : first + length]) for first in range(0, len(sizes_mib) - length + 1, length)
+    ]
+    changes = [later - earlier for earlier, later in pairwise(floors)] or [0]
+    return median(changes) * len(changes)
 
 
 def main():

@@ -2,7 +2,7 @@
 
 import re
 
-from benchmarks.collector import step_and_rest
+from benchmarks.collector import steady_growth
 from benchmarks.queries.cases import EXAMPLES, command_cases, route_cases
 from warpvane.cli.tree import whole_tree
 from warpvane.settings.all import Settings
@@ -27,5 +27,6 @@ def test_every_command_and_route_has_what_it_requires(one_database):
 
 
 def test_the_collectors_benchmark_tells_a_step_from_a_leak():
-    assert step_and_rest([70, 70, 71, 71, 71]) == (1, 0)
-    assert step_and_rest([70, 70.5, 68.5, 69, 69.5]) == (-2, 1.5)
+    stepped = [70 + (n > 25) - 2 * (n > 60) + 0.9 * (n % 7 > 0) for n in range(100)]
+    assert steady_growth(stepped) == 0
+    assert steady_growth([mib + n / 100 for n, mib in enumerate(stepped)]) > 0.5
