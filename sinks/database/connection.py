@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -11,13 +12,15 @@ from sqlalchemy import (
     JSON,
     URL,
     Connection,
+    Insert,
     Table,
+    Text,
+    bindparam,
     cast,
     create_engine,
     event,
     func,
     inspect,
-    literal,
     literal_column,
     make_url,
     select,
@@ -33,8 +36,8 @@ from schemas.store import StoreUnavailableError
 from sinks.database import read_only_roles, views
 
 # Postgres advisory locks, held to the end of a transaction.
-MIGRATION_LOCK, ROUTING_LOCK, _WRITER_MARK = 0x57560001, 0x57560002, 0x575600FF
-CLOSING_LOCK, REPRICING_LOCK, ACTIONS_LOCK = 0x57560010, 0x57560011, 0x57560020
+MIGRATION_LOCK, ROUTING_LOCK, TOPIC_LOCK, _WRITER_MARK = 0x57560001, 0x57560002, 0x57560003, 0x575600FF
+CLOSING_LOCK, REPRICING_LOCK, SUMS_LOCK, ACTIONS_LOCK = 0x57560010, 0x57560011, 0x57560012, 0x57560020
 _MIGRATIONS = Path(__file__).with_name("migrations")
 VERSION_TABLE = "warpvane_schema_version"
 
@@ -45,6 +48,7 @@ _BEGIN_WRITING = text(
     " set_config('idle_in_transaction_session_timeout', :idle_ms, true),"
     f" set_config('lock_timeout', :wait_ms, true), pg_advisory_xact_lock_shared({_WRITER_MARK})"
 )
+_LOCK = text("SELECT pg_advisory_xact_lock(:lock)")
 # Postgres's own time-out misses a client that froze within a batch of statements, or within an answer.
 _END_FROZEN_WRITERS = text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid)"
@@ -52,6 +56,7 @@ _END_FROZEN_WRITERS = text(
     " AND wait_event_type = 'Client' AND state_change < now() - :frozen_ms * interval '1 ms'"
 )
 _Id = TypeVar("_Id", str, int)
+_Merge = Callable[[Any, Any], Any]
 _IDS_PER_QUERY = 1_000
 # The driver takes several times as long over a row as Postgres does, so this many go as one document.
 _FEWEST_AS_DOCUMENT, _MOST_AS_DOCUMENT = 20, 5_000
@@ -84,7 +89,7 @@ class Database:
         # PgBouncer hands each transaction any connection, so nothing may be prepared on one.
         # The client's encoding would otherwise follow PGCLIENTENCODING, the URL or the role's default.
         postgres = {"prepare_threshold": None, "client_encoding": "UTF8", **_DEADLINES}
-        options = {"timeout": 30} if self.is_sqlite else postgres
+        self._options = options = {"timeout": 30} if self.is_sqlite else postgres
         self._engine = create_engine(
             parsed, connect_args=options, pool_pre_ping=True, hide_parameters=True, json_serializer=_to_json
         )
@@ -112,8 +117,25 @@ class Database:
             if getattr(error.orig, "sqlstate", None) == _LOCK_NOT_AVAILABLE:
                 with suppress(DBAPIError), self._engine.begin() as connection:
                     connection.execute(_END_FROZEN_WRITERS, {"frozen_ms": FROZEN_MS})
-            cause = (str(error.orig).strip() or type(error.orig).__name__).splitlines()[0]
-            raise StoreUnavailableError(f"database {self.name}: {cause}") from error
+            raise self._unavailable(error.orig or error) from error
+
+    def _unavailable(self, error: BaseException) -> StoreUnavailableError:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        return StoreUnavailableError(f"database {self.name}: {cause}")
+
+    def connect_driver(self) -> Any:
+        """The driver's own connection, outside the pool and any transaction. The caller closes it."""
+        arguments, options = self._engine.dialect.create_connect_args(self._engine.url)
+        autocommit = {"isolation_level": None} if self.is_sqlite else {"autocommit": True}
+        return self._engine.dialect.connect(*arguments, **{**options, **self._options, **autocommit})
+
+    @contextmanager
+    def driver_errors(self) -> Iterator[None]:
+        """For the code that uses `connect_driver`."""
+        try:
+            yield
+        except self._engine.dialect.loaded_dbapi.Error as error:
+            raise self._unavailable(error) from error
 
     def _begin_writing(self, connection: Connection, lock: int | None) -> None:
         # Another service's migration may take any time.
@@ -124,7 +146,7 @@ class Database:
             self._engine.dispose()
             raise StoreUnavailableError(f"database {self.name}: it is a standby, or is set to read-only")
         if lock:
-            connection.execute(select(func.pg_advisory_xact_lock(lock)))
+            connection.execute(_LOCK, {"lock": lock})
 
     @contextmanager
     def beside_readers(self) -> Iterator[None]:
@@ -146,32 +168,25 @@ class Database:
 
     def insert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that can take ON CONFLICT."""
-        return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+        return _insert(self.is_sqlite, table)
 
     def upsert(
         self,
         connection: Connection,
         table: Table,
         rows: Sequence[dict[str, Any]],
-        merge: Callable[[Any, Any], Any] = lambda old, new: new,
+        merge: _Merge = lambda old, new: new,
     ) -> None:
         """`merge` makes a column's value from the stored one and the new. No two rows may have one key."""
         if not rows:
             return
-        names, plain = list(rows[0]), self.insert(table)
-        changes = {
-            name: merge(table.c[name], plain.excluded[name])
-            for name in names
-            if not table.c[name].primary_key
-        }
-        statement = plain.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
+        names = tuple(rows[0])
         if self.is_sqlite or len(rows) < _FEWEST_AS_DOCUMENT:
-            connection.execute(statement, rows)
+            connection.execute(_upsert(self.is_sqlite, table, names, merge), rows)
             return
         for first in range(0, len(rows), _MOST_AS_DOCUMENT):
-            document = cast(literal(_to_json(rows[first : first + _MOST_AS_DOCUMENT])), JSON)
-            unpacked = func.json_populate_recordset(literal_column(f"NULL::{table.name}"), document)
-            connection.execute(statement.from_select(names, select(unpacked.table_valued(*names))))
+            document = _to_json(rows[first : first + _MOST_AS_DOCUMENT])
+            connection.execute(_upsert_document(table, names, merge), {"document": document})
 
     def migrate(self) -> str:
         """Bring the schema up to date, and return its version. Several services may do so at once."""
@@ -233,6 +248,27 @@ class Database:
                 f"database {self.name} has schema {version}, from a newer Warpvane; upgrade this one"
             )
         return version == max(known)
+
+
+def _insert(is_sqlite: bool, table: Table) -> postgresql.Insert | sqlite.Insert:
+    return sqlite.insert(table) if is_sqlite else postgresql.insert(table)
+
+
+# Building a statement takes longer than running it for a few rows.
+@lru_cache(256)
+def _upsert(is_sqlite: bool, table: Table, names: tuple[str, ...], merge: _Merge) -> Insert:
+    plain = _insert(is_sqlite, table)
+    changes = {
+        name: merge(table.c[name], plain.excluded[name]) for name in names if not table.c[name].primary_key
+    }
+    return plain.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
+
+
+@lru_cache(256)
+def _upsert_document(table: Table, names: tuple[str, ...], merge: _Merge) -> Insert:
+    document = cast(bindparam("document", type_=Text), JSON)
+    unpacked = func.json_populate_recordset(literal_column(f"NULL::{table.name}"), document)
+    return _upsert(False, table, names, merge).from_select(names, select(unpacked.table_valued(*names)))
 
 
 def _to_json(value: object) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import msgspec
-from sqlalchemy import Column, ColumnElement, Connection, and_, bindparam, delete, insert, select, update
+from sqlalchemy import Boolean, Column, Connection, bindparam, delete, func, insert, select, update
 
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.cluster import FleetObject
@@ -43,6 +43,27 @@ from sinks.runs.reading import followed_attempts
 from sinks.runs.writing import judge_again, write_attempts
 
 DEAD_LETTERS_KEPT = 1_000
+
+_cluster = tables.clusters.c
+# These also set each column that a parameter is named after.
+_UPDATE = update(tables.clusters).where(_cluster.name == bindparam("cluster"))
+_UPDATE_OWNED = _UPDATE.where(_cluster.epoch == bindparam("owner"))
+_PROGRESS = {
+    "undecodable_messages": _cluster.undecodable_messages + bindparam("undecodable"),
+    "live": func.coalesce(bindparam("is_live", type_=Boolean), _cluster.live),
+}
+# The fence: nobody has claimed the cluster since, and this commit hasn't landed before.
+_FENCE = (
+    _UPDATE_OWNED.where(_cluster.next_offset == bindparam("from_offset"))
+    .values(_PROGRESS)
+    .returning(_cluster.live)
+)
+# Nobody has claimed the cluster since, and the commit that covered some accounts' records is still there.
+_STILL_OWNED = select(_cluster.name).where(
+    _cluster.name == bindparam("cluster"),
+    _cluster.epoch == bindparam("owner"),
+    _cluster.next_offset >= bindparam("to_offset"),
+)
 
 
 class SqlStore:
@@ -90,23 +111,21 @@ class SqlStore:
             return bool(connection.scalar(select(clusters.epoch).where(clusters.name == cluster)) == epoch)
 
     def commit(self, commit: Commit) -> None:
-        clusters, cluster, output = tables.clusters.c, commit.cluster, commit.output
-        fence = (
-            update(tables.clusters)
-            .where(self._is_ours(commit))
-            .values(
-                next_offset=commit.to_offset,
-                last_time_ms=commit.last_time_ms,
-                undecodable_messages=clusters.undecodable_messages + len(commit.dead_letters),
-                live=clusters.live if commit.live is None else commit.live,
-                stored_at=wall_clock(),
-            )
-            .returning(clusters.live)
-        )
+        cluster, output = commit.cluster, commit.output
+        progress = {
+            "cluster": cluster,
+            "owner": commit.epoch,
+            "from_offset": commit.from_offset,
+            "next_offset": commit.to_offset,
+            "last_time_ms": commit.last_time_ms,
+            "undecodable": len(commit.dead_letters),
+            "is_live": commit.live,
+            "stored_at": wall_clock(),
+        }
         incidents = [self._prices.apply(incident) for incident in output.incidents.values()]
         changes = [(change.type, self._prices.apply(change.incident)) for change in output.changes]
         with self._database.transaction() as connection:
-            if (fenced := connection.execute(fence).first()) is None:
+            if (fenced := connection.execute(_FENCE, progress).first()) is None:
                 _refuse(connection, cluster)
             if commit.accounts_commits and lock_accounts(connection, cluster) != commit.accounts_commits:
                 _refuse(connection, cluster)
@@ -131,7 +150,8 @@ class SqlStore:
                 _refuse(connection, cluster)
             self._write_accounts(connection, cluster, commit.output, commit.checkpoint)
             # Whoever has raised the epoch without our seeing it here is waiting for our lock.
-            if not connection.scalar(select(tables.clusters.c.name).where(self._are_accounts_ours(commit))):
+            owner = {"cluster": cluster, "owner": commit.epoch, "to_offset": commit.to_offset}
+            if not connection.scalar(_STILL_OWNED, owner):
                 _refuse(connection, cluster)
 
     def _write_accounts(
@@ -146,33 +166,14 @@ class SqlStore:
         if checkpoint:
             self._write_checkpoint(connection, cluster, checkpoint)
 
-    @staticmethod
-    def _is_ours(commit: Commit) -> ColumnElement[bool]:
-        """The fence: nobody has claimed the cluster since, and this commit hasn't landed before."""
-        row = tables.clusters.c
-        return and_(
-            row.name == commit.cluster, row.epoch == commit.epoch, row.next_offset == commit.from_offset
-        )
-
-    @staticmethod
-    def _are_accounts_ours(commit: AccountsCommit) -> ColumnElement[bool]:
-        """Nobody has claimed the cluster since, and the commit that covered these records is still there."""
-        row = tables.clusters.c
-        return and_(
-            row.name == commit.cluster, row.epoch == commit.epoch, row.next_offset >= commit.to_offset
-        )
-
     def report(self, lags: Sequence[Lag]) -> None:
-        clusters = tables.clusters.c
-        statement = (
-            update(tables.clusters)
-            .where(clusters.name == bindparam("cluster"), clusters.epoch == bindparam("owner"))
-            .values(polled_at=wall_clock(), lag_records=bindparam("records"))
-        )
-        if rows := [{"cluster": each.cluster, "owner": each.epoch, "records": each.records} for each in lags]:
+        polled = {"polled_at": wall_clock()}
+        if rows := [
+            polled | {"cluster": o.cluster, "owner": o.epoch, "lag_records": o.records} for o in lags
+        ]:
             with self._database.transaction() as connection:
                 # A quiet cluster has no commit to find this out by, and would look as if nobody read it.
-                if connection.execute(statement, rows).rowcount != len(rows):
+                if connection.execute(_UPDATE_OWNED, rows).rowcount != len(rows):
                     _raise_if_reset(connection, [each.cluster for each in lags])
                     raise FencedError("a cluster has another owner")
 

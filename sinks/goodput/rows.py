@@ -1,10 +1,8 @@
 """Reads the stored rows of runs' hours, and adds to them and to their days."""
 
 from collections.abc import Iterator
-from datetime import date
+from datetime import date, datetime
 from functools import cache
-from operator import itemgetter
-from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, select
 
@@ -15,10 +13,13 @@ from schemas.text import digest
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.database.sums import Row, RowId, SumsTable
 from sinks.goodput.hours import Measured, RunHour, RunHours, add_to
 from sinks.ledger.charges import within
 
 AMOUNT_COLUMNS = tuple(f"{name}_ms" for name in MEASURES)
+_HOURS = SumsTable(tables.goodput_hours, AMOUNT_COLUMNS)
+_DAYS = SumsTable(tables.goodput_days, AMOUNT_COLUMNS)
 
 
 def read_hours(
@@ -36,34 +37,36 @@ def read_hours(
 
 
 def add_hours(database: Database, connection: Connection, cluster: str, hours: RunHours) -> None:
-    stored_at, moment = wall_clock(), cache(to_datetime)
+    stored_at = wall_clock()
+    lines: dict[str, tuple[Account, Rate, str]] = {}
+    runs: dict[str, tuple[str, str, int, int]] = {}
 
     @cache
-    def shared(account: Account, rate: Rate, currency: str) -> dict[str, Any]:
+    def timed(start_ms: int) -> tuple[datetime, date, int]:
+        hour = to_datetime(start_ms - start_ms % HOUR_MS)
+        return hour, hour.date(), start_ms % HOUR_MS // MINUTE_MS
+
+    @cache
+    def key_of(account: Account, rate: Rate, currency: str) -> str:
         key = digest(*account, str(rate.usd_per_hour.normalize()), rate.priced, currency)
-        named = {"cluster": cluster, "key": key, "currency": currency, "stored_at": stored_at}
-        return named | account._asdict() | rate._asdict()
+        lines[key] = account, rate, currency
+        return key
 
-    by_hour = []
-    days: dict[tuple[date, Account, Rate, str], Measured] = {}
+    by_hour: dict[RowId, Measured] = {}
+    by_day: dict[RowId, Measured] = {}
     for (start_ms, minutes, run, account, rate, currency), measured in hours.items():
-        row, hour = shared(account, rate, currency), moment(start_ms - start_ms % HOUR_MS)
-        minute = start_ms % HOUR_MS // MINUTE_MS
-        own = {"hour": hour, "minute": minute, "minutes": minutes, "run": run}
-        by_hour.append(row | own | {"key": digest(row["key"], run, minute, minutes)} | _amounts(measured))
-        add_to(days, (hour.date(), account, rate, currency), measured)
-    by_day = [shared(*key[1:]) | {"day": key[0]} | _amounts(measured) for key, measured in days.items()]
-    for table, period, rows in (
-        (tables.goodput_hours, "hour", by_hour),
-        (tables.goodput_days, "day", by_day),
-    ):
-        # One order for all writers, so that a worker and a repricing can't lock each other out.
-        database.upsert(connection, table, sorted(rows, key=itemgetter(period, "key")), _merge)
+        (hour, day, minute), day_key = timed(start_ms), key_of(account, rate, currency)
+        runs[key := digest(day_key, run, minute, minutes)] = day_key, run, minute, minutes
+        by_hour[hour, cluster, key] = measured
+        add_to(by_day, (day, cluster, day_key), measured)
 
+    def columns(day_key: str) -> Row:
+        account, rate, currency = lines[day_key]
+        return account._asdict() | rate._asdict() | {"currency": currency, "stored_at": stored_at}
 
-def _amounts(measured: Measured) -> dict[str, int]:
-    return dict(zip(AMOUNT_COLUMNS, measured, strict=True))
+    def describe_hour(id: RowId) -> Row:
+        day_key, run, minute, minutes = runs[id[2]]
+        return columns(day_key) | {"run": run, "minute": minute, "minutes": minutes}
 
-
-def _merge(old: Any, new: Any) -> Any:
-    return old + new if old.name in AMOUNT_COLUMNS else old
+    _HOURS.add(database, connection, by_hour, describe_hour)
+    _DAYS.add(database, connection, by_day, lambda id: columns(id[2]))

@@ -21,7 +21,8 @@ def write_goodput(
 ) -> None:
     """For the cluster's owner, whose output may repeat losses that are stored."""
     losses = _new_losses(database, connection, cluster, output.losses)
-    write_run_times(database, connection, prices, cluster, chain(output.run_times, losses))
+    if output.run_times or losses:
+        write_run_times(database, connection, prices, cluster, chain(output.run_times, losses))
     excuse_new(database, connection, cluster, losses)
 
 

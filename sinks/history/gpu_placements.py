@@ -30,6 +30,14 @@ _OUT_OF_ORDER = timedelta(minutes=1)
 # Twice the most that a node may have. One that invents cards without end must not fill the table.
 MAX_PLACEMENTS_A_DAY, _DAY = 2 * MAX_GPUS_PER_NODE, timedelta(days=1)
 
+_BLAMED = (
+    select(
+        *tables.incident_gpus.c["incident_id", "blame", "adds_up", "node", "gpu_index", "named_uuid", "pci"]
+    )
+    .where(tables.incident_gpus.c.incident_id.in_(bindparam("ids")))
+    .order_by(tables.incident_gpus.c.number)
+)
+
 
 class _Placement(Struct, frozen=True):
     key: str
@@ -196,11 +204,9 @@ def _read_histories(
 def write_blame(database: Database, connection: Connection, incidents: Sequence[Incident]) -> None:
     """An alert also lists the GPUs of the incidents that it inhibits, but those have rows of their own."""
     row = tables.incident_gpus.c
-    names = row.node, row.gpu_index, row.named_uuid, row.pci
-    query = select(row.incident_id, row.blame, row.adds_up, *names).order_by(row.number)
     stored: dict[str, list[tuple[str, bool, GpuRef]]] = defaultdict(list)
     for chunk in in_chunks(each.id for each in incidents):
-        for incident_id, blame, adds_up, *gpu in connection.execute(query.where(row.incident_id.in_(chunk))):
+        for incident_id, blame, adds_up, *gpu in connection.execute(_BLAMED, {"ids": chunk}):
             stored[incident_id].append((blame, adds_up, GpuRef(*gpu)))
     changed = [
         each

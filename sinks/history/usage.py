@@ -1,6 +1,7 @@
-"""Writes and reads each cluster's one row of current GPU usage."""
+"""Writes and reads each cluster's current GPU usage."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import cramjam
 import msgspec
 import numpy as np
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Row, bindparam, delete, func, select
 
 from schemas.clock import to_datetime, to_ms
 from schemas.events import Process, Slice
@@ -27,6 +28,12 @@ from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
 
+# A larger cluster's row would be much of the WAL, and is outdated after a minute. So it is logged
+# only now and then, for a replica to read, and for the minute after a crash or a failover.
+ALWAYS_LOGGED_BYTES, LOGGED_EVERY = 50_000, timedelta(minutes=30)
+_LOGGED_AS_OF = select(tables.fleet_use.c.as_of).where(tables.fleet_use.c.cluster == bindparam("cluster"))
+_DELETE_LATEST = delete(tables.fleet_use_latest).filter_by(cluster=bindparam("cluster"))
+
 _PERCENT_OF_TENTHS = np.array([*(tenths / 10 for tenths in range(NO_TENTHS)), None], object)
 _percent = _PERCENT_OF_TENTHS.tolist().__getitem__
 _Part = TypeVar("_Part", Slice, Process)
@@ -35,16 +42,31 @@ _decode_entries = msgspec.msgpack.Decoder(tuple[str, tuple[GpuEntry, ...]]).deco
 
 
 def write_usage(database: Database, connection: Connection, cluster: str, usage: PackedUsage | None) -> None:
-    if usage:
-        row = {"cluster": cluster, "as_of": to_datetime(usage.at_ms), "packed": usage.columns}
-        database.upsert(connection, tables.fleet_use, [row | {"stored_at": wall_clock()}])
+    if not usage:
+        return
+    table, as_of = tables.fleet_use, to_datetime(usage.at_ms)
+    if not database.is_sqlite and len(usage.columns) > ALWAYS_LOGGED_BYTES:
+        logged_as_of = connection.scalar(_LOGGED_AS_OF, {"cluster": cluster})
+        if logged_as_of and logged_as_of <= as_of < logged_as_of + LOGGED_EVERY:
+            table = tables.fleet_use_latest
+    if table is tables.fleet_use:
+        connection.execute(_DELETE_LATEST, {"cluster": cluster})
+    row = {"cluster": cluster, "as_of": as_of, "stored_at": wall_clock(), "packed": usage.columns}
+    database.upsert(connection, table, [row])
+
+
+def _stored_row(database: Database, cluster: str) -> Row[Any] | None:
+    with database.transaction(write=False) as connection:
+        has_latest = not (database.is_sqlite or connection.scalar(select(func.pg_is_in_recovery())))
+        for table in (*[tables.fleet_use_latest] * has_latest, tables.fleet_use):
+            if row := connection.execute(select(table).where(table.c.cluster == cluster)).first():
+                return row
+    return None
 
 
 def read_usage(database: Database, cluster: str) -> FleetUsage | None:
     """None if no worker has stored it yet, or one of another version did. It may be of any age."""
-    table = tables.fleet_use
-    with database.transaction(write=False) as connection:
-        row = connection.execute(select(table).where(table.c.cluster == cluster)).first()
+    row = _stored_row(database, cluster)
     if row is None:
         return None
     try:

@@ -3,10 +3,17 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from sinks.database import tables
 from sinks.database.connection import in_chunks
+
+_own, _closed = tables.incidents, tables.incidents.alias("closed")
+_DISMISSED = (
+    select(_own.c.id, _closed.c.resolution, _closed.c.state)
+    .join(_closed, _closed.c.id.in_([_own.c.id, _own.c.caused_by]))
+    .where(_closed.c.resolution.in_(("false_positive", "manual")), _own.c.id.in_(bindparam("ids")))
+)
 
 
 class Dismissals(NamedTuple):
@@ -16,15 +23,9 @@ class Dismissals(NamedTuple):
 
 def read_dismissals(connection: Connection, ids: Iterable[str]) -> Dismissals:
     """What people have said of those incidents, or of the alerts that they are grouped under."""
-    own, closed = tables.incidents, tables.incidents.alias("closed")
-    query = (
-        select(own.c.id, closed.c.resolution, closed.c.state)
-        .join(closed, closed.c.id.in_([own.c.id, own.c.caused_by]))
-        .where(closed.c.resolution.in_(("false_positive", "manual")))
-    )
     found = Dismissals(set(), set())
     for chunk in in_chunks(set(ids)):
-        for id, resolution, state in connection.execute(query.where(own.c.id.in_(chunk))):
+        for id, resolution, state in connection.execute(_DISMISSED, {"ids": chunk}):
             if resolution == "false_positive":
                 found.false_ids.add(id)
             elif (state.get("handling") or {}).get("as_repaired"):

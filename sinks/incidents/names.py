@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, bindparam, delete, select
 
 from schemas.incidents import AffectedWork, Incident
 from sinks.database import tables
@@ -11,6 +11,7 @@ from sinks.incidents.name_search import own_nodes
 
 # Those that narrow a search most come first.
 INDEXED_FIELDS = ("node", "user", "workload", "team")
+_STORED = select(tables.incident_names).where(tables.incident_names.c.incident_id.in_(bindparam("ids")))
 
 
 def _names(incident: Incident) -> Iterator[tuple[str, str | None]]:
@@ -30,7 +31,7 @@ def write_names(database: Database, connection: Connection, incidents: Sequence[
     stored = {
         tuple(row)
         for ids in in_chunks(each.id for each in incidents)
-        for row in connection.execute(select(table).where(table.c.incident_id.in_(ids)))
+        for row in connection.execute(_STORED, {"ids": ids})
     }
     for id, field, name, _ in stored - wanted:
         own = table.c.incident_id == id, table.c.field == field, table.c.name == name

@@ -29,6 +29,7 @@ from schemas.incidents import (
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
+from sinks.database.outbox_bell import ring
 from sinks.history.gpu_placements import write_blame
 from sinks.incidents.lessons import Lessons
 from sinks.incidents.names import write_names
@@ -36,6 +37,8 @@ from sinks.incidents.reopening import drops_acknowledgement, reopens
 
 _REPEATED_FIELDS = [name for name in PricedIncident.__struct_fields__ if name in tables.incidents.c]
 _IS_PIPELINES = tables.incidents.c.kind.not_in(WATCHDOG_KINDS + NOTICE_KINDS)
+_IS_QUIET = tables.incidents.c.quieted_by.is_not(None) | tables.incidents.c.hidden_state.is_not(None)
+_IS_OVERLAID = _IS_QUIET | (tables.incidents.c.extra_revisions > 0)
 
 PricedChange = tuple[ChangeType, PricedIncident]
 
@@ -201,17 +204,17 @@ def write_incidents(
 
     The caller holds a lock that keeps people's actions out: the cluster's row, or the routing lock.
     """
-    row, ids = tables.incidents.c, {each.id for each in incidents}
-    states = [*(each for _, each in changes), *incidents]
+    if not (states := [*(each for _, each in changes), *incidents]):
+        return []
+    ids = {each.id for each in incidents}
     lessons = Lessons(connection, states)
     taught = {each.id for each in states if lessons.about(each)}
-    is_overlaid = (row.extra_revisions > 0) | row.quieted_by.is_not(None) | row.hidden_state.is_not(None)
-    handled = read_incidents(connection, ids - taught, is_overlaid)
+    handled = read_incidents(connection, ids - taught, _IS_OVERLAID)
     handled |= read_incidents(connection, taught)
     marked = [each for each in handled.values() if each.shown.resolution in ("manual", "false_positive")]
     # A member's figures can get worse with no change to its quiet alert.
     above = {each.caused_by for each in incidents if each.id in taught and each.caused_by} - ids
-    alerts = read_incidents(connection, above, row.quieted_by.is_not(None) | row.hidden_state.is_not(None))
+    alerts = read_incidents(connection, above, _IS_QUIET)
     handled |= alerts
     incidents = [*incidents, *(each.unhandled for each in alerts.values())]
     shown: list[PricedChange] = []
@@ -275,3 +278,4 @@ def add_to_outbox(
     ]
     if rows:
         connection.execute(database.insert(tables.outbox).on_conflict_do_nothing(), rows)
+        ring(database, connection)

@@ -57,6 +57,8 @@ class BillingSettings(Struct, frozen=True):
 
     def attribute(self, cluster: str, account: Account) -> Account:
         """Fills in what labels left open. The first rule that says a thing wins."""
+        if not (self.teams or self.pools):
+            return account
         team = next((rule.name for rule in self.teams if _claims(rule, account)), account.team)
         centres = (rule.cost_centre for rule in self.teams if rule.name == team and rule.cost_centre)
         return account._replace(

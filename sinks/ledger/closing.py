@@ -17,7 +17,7 @@ from sinks.database.connection import CLOSING_LOCK, Database
 from sinks.ledger.billing import BillingSettings
 from sinks.ledger.calendar import Calendar, Settlement
 from sinks.ledger.charges import read_charges
-from sinks.ledger.rows import Line, add_rows, columns_of
+from sinks.ledger.rows import Line, settle_lines
 from sinks.ledger.totals import Charges, totals_of
 
 # The ledger is written every five minutes, for time that ended a little before.
@@ -55,7 +55,7 @@ def close_month(
         connection.execute(insert(tables.settlements).values(asdict(settlement)))
         # A pruning that forgot this month may have been cut short.
         connection.execute(delete(tables.settled_lines).filter_by(month=month))
-        add_rows(database, connection, tables.settled_lines, _lines(month, charges))
+        settle_lines(database, connection, month, _lines(charges))
         return _with_totals(settlement, charges)
 
 
@@ -73,12 +73,12 @@ def _with_totals(closed: Settlement, charges: Charges) -> ClosedMonth:
     return ClosedMonth(**asdict(closed), other_currencies={o.currency: to_cents(o.total_usd) for o in others})
 
 
-def _lines(month: str, charges: Charges) -> Iterator[tuple[dict[str, object], Amounts]]:
+def _lines(charges: Charges) -> Iterator[tuple[str, Line, Amounts]]:
     for (cluster, *account), own in charges.items():
         for each in own:
             what = each.state, each.rate, each.currency, each.for_month, each.used_us is not None
             amounts = Amounts(each.gpu_ms, each.energy_mj, each.used_us)
-            yield columns_of(cluster, Line(Account(*account), *what)) | {"month": month}, amounts
+            yield cluster, Line(Account(*account), *what), amounts
 
 
 def _objections(connection: Connection, charges: Charges, month: str, end_ms: int) -> Iterator[str]:

@@ -1,13 +1,12 @@
 """Writes the hourly rows, and the sums that make long periods quick to read. Closed months get none."""
 
-from collections.abc import Iterable, Iterator
-from datetime import date
+from collections.abc import Iterable
+from datetime import date, datetime
 from decimal import Decimal
-from functools import cache, partial
-from operator import itemgetter
+from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, select
 
 from schemas.clock import HOUR_MS, MINUTE_MS, to_datetime
 from schemas.ledger import Account, Amounts, LedgerDelta, LedgerState, Rate, round_usd
@@ -15,9 +14,16 @@ from schemas.text import digest
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.database.sums import Row, RowId, SumsTable
 from sinks.ledger.calendar import Calendar
 from sinks.ledger.entries import Entries, Pricer, add_to
 from sinks.ledger.prices import Prices
+
+_HOURS = SumsTable(tables.ledger, Amounts._fields)
+_DAYS = SumsTable(tables.ledger_days, Amounts._fields)
+_MONTHS = SumsTable(tables.ledger_months, Amounts._fields, renewed=["stored_at"])
+_POOLS = SumsTable(tables.ledger_pools, Amounts._fields)
+_SETTLED = SumsTable(tables.settled_lines, Amounts._fields)
 
 
 class Adjustment(NamedTuple):
@@ -90,75 +96,83 @@ def post(
 def _write(
     database: Database, connection: Connection, cluster: str, hours: dict[tuple[_When, Line], Amounts]
 ) -> None:
-    days: dict[tuple[date, Line], Amounts] = {}
-    months: dict[tuple[date, Line], Amounts] = {}
-    pools: dict[tuple[_When, Line], Amounts] = {}
-    moment, stored_at = cache(to_datetime), wall_clock()
-    for (when, line), amounts in hours.items():
-        day, own, rest = moment(when.hour_ms).date(), line.account, line[1:]
-        pool = Account(own.model, pool=own.pool, project=own.project, capacity=own.capacity)
-        add_to(days, (day, line), amounts)
-        add_to(months, (day.replace(day=1), Line(Account(*own[:2], "", *own[3:]), *rest)), amounts)
-        add_to(pools, (_When(*when[:3]), Line(pool, *rest)), amounts)
+    lines: dict[str, Line] = {}
+    periods: dict[tuple[datetime, str], _When] = {}
 
     @cache
-    def timed(when: _When) -> tuple[str, dict[str, Any]]:
-        """Most rows are whole hours, and have the same key as their day's."""
-        row = {"hour": moment(when.hour_ms), "minute": when.minute, "minutes": when.minutes}
-        for_start = when.for_start_ms and moment(when.for_start_ms)
-        row |= {"adjustment": when.adjustment, "for_start": for_start, "for_minutes": when.for_minutes}
-        return "" if when == _When(when.hour_ms, 0, 60) else f"-{digest(*when)}", row
+    def key_of(account: tuple[str, ...], rest: tuple[Any, ...]) -> str:
+        line = Line(Account(*account), *rest)
+        lines[key := _key(line)] = line
+        return key
 
-    columns = cache(partial(columns_of, cluster))
+    @cache
+    def timed(when: _When) -> tuple[datetime, date, date, str, str]:
+        """Its hour, day and month, and the ends of its keys in `ledger` and in `ledger_pools`."""
+        hour, unadjusted = to_datetime(when.hour_ms), _When(*when[:3])
+        periods.update({(hour, _suffix(each)): each for each in (when, unadjusted)})
+        return hour, hour.date(), hour.date().replace(day=1), _suffix(when), _suffix(unadjusted)
 
-    def hourly(sums: dict[tuple[_When, Line], Amounts]) -> Iterator[tuple[dict[str, Any], Amounts]]:
-        for (when, line), amounts in sums.items():
-            (suffix, period), row = timed(when), columns(line)
-            yield {**row, **period, "key": row["key"] + suffix}, amounts
+    by_hour: dict[RowId, Amounts] = {}
+    by_day: dict[RowId, Amounts] = {}
+    by_month: dict[RowId, Amounts] = {}
+    by_pool: dict[RowId, Amounts] = {}
+    for (when, line), amounts in hours.items():
+        own, rest = line.account, line[1:]
+        hour, day, month, suffix, pool_suffix = timed(when)
+        lines[key := _key(line)] = line
+        pool_key = key_of((own.model, "", "", "", "", "", own.pool, own.capacity, own.project), rest)
+        by_hour[hour, cluster, key + suffix] = amounts
+        add_to(by_day, (day, cluster, key), amounts)
+        add_to(by_month, (month, cluster, key_of((*own[:2], "", *own[3:]), rest)), amounts)
+        add_to(by_pool, (hour, cluster, pool_key + pool_suffix), amounts)
 
-    by_day = ((columns(line) | {"day": day}, own) for (day, line), own in days.items())
-    by_month = (
-        (columns(line) | {"month": month, "stored_at": stored_at}, own)
-        for (month, line), own in months.items()
-    )
-    add_rows(database, connection, tables.ledger, hourly(hours))
-    add_rows(database, connection, tables.ledger_days, by_day)
-    add_rows(database, connection, tables.ledger_months, by_month)
-    add_rows(database, connection, tables.ledger_pools, hourly(pools))
+    def describe(id: RowId) -> Row:
+        return _columns(lines[id[2]])
+
+    def describe_hour(id: RowId) -> Row:
+        key, dash, suffix = id[2].partition("-")
+        return _columns(lines[key]) | _period_columns(periods[id[0], dash + suffix])
+
+    _HOURS.add(database, connection, by_hour, describe_hour)
+    _DAYS.add(database, connection, by_day, describe)
+    _MONTHS.add(database, connection, by_month, describe, stored_at=wall_clock())
+    _POOLS.add(database, connection, by_pool, describe_hour)
 
 
-def columns_of(cluster: str, line: Line) -> dict[str, Any]:
-    account, state, (usd_per_hour, priced), currency, for_month, _ = line
+def _suffix(when: _When) -> str:
+    """Most rows are whole hours, and have the same key as their day's."""
+    return "" if when == _When(when.hour_ms, 0, 60) else f"-{digest(*when)}"
+
+
+def _period_columns(when: _When) -> Row:
     return {
-        "cluster": cluster,
-        "key": digest(*account, state, str(usd_per_hour), priced, *line[3:]),
-        **account._asdict(),
-        "state": state,
-        "usd_per_hour": usd_per_hour,
-        "priced": priced,
-        "currency": currency,
-        "for_month": for_month,
+        "minute": when.minute,
+        "minutes": when.minutes,
+        "adjustment": when.adjustment,
+        "for_start": when.for_start_ms and to_datetime(when.for_start_ms),
+        "for_minutes": when.for_minutes,
     }
 
 
-def add_rows(
-    database: Database, connection: Connection, table: Table, found: Iterable[tuple[dict[str, Any], Amounts]]
+def _key(line: Line) -> str:
+    account, state, (usd_per_hour, priced), *rest = line
+    return digest(*account, state, str(usd_per_hour), priced, *rest)
+
+
+def _columns(line: Line) -> Row:
+    account, state, rate, currency, for_month, _ = line
+    return account._asdict() | rate._asdict() | {"state": state, "currency": currency, "for_month": for_month}
+
+
+def settle_lines(
+    database: Database, connection: Connection, month: str, lines: Iterable[tuple[str, Line, Amounts]]
 ) -> None:
-    """Takes the rows over, and drops the keys that the table has no column for."""
-    rows, unknown = [], None
-    for row, amounts in found:
-        unknown = row.keys() - table.c.keys() if unknown is None else unknown
-        for name in unknown:
-            del row[name]
-        row["gpu_ms"], row["energy_mj"], row["used_us"] = amounts
-        rows.append(row)
-    # One order for all writers, so that a worker and a repricing can't lock each other out.
-    rows.sort(key=itemgetter(*table.primary_key.columns.keys()))
-    database.upsert(connection, table, rows, _merge)
-
-
-def _merge(old: Any, new: Any) -> Any:
-    return func.coalesce(old + new, old, new) if old.name in Amounts._fields else new
+    """Stores a closed month's sums, each with its cluster."""
+    rows = (
+        _columns(line) | amounts._asdict() | {"month": month, "cluster": cluster, "key": _key(line)}
+        for cluster, line, amounts in lines
+    )
+    _SETTLED.add_rows(database, connection, rows)
 
 
 Worth = dict[tuple[str, str, str], tuple[int, Decimal]]

@@ -280,6 +280,22 @@ def postgres_server(password=None, flags=()):
 
 
 @contextmanager
+def postgres_standby(primary_port):
+    """A real replica of the server as it is now."""
+    programs, (port,) = postgres_programs(), free_ports(1)
+    with scratch_folder(_UNPRIVILEGED.get("user")) as folder:
+        copy = [programs / "pg_basebackup", "-D", "data", "--checkpoint=fast", "--no-sync", "-R"]
+        run_checked([*copy, "-d", postgres_url(primary_port, "postgres")], cwd=folder, **_UNPRIVILEGED)
+        command = [programs / "postgres", "-D", "data", "-p", port, "-h", "127.0.0.1", "-k", folder, "-F"]
+        server = Server(command, folder, lambda _: _accepts(port), signal.SIGINT, **_UNPRIVILEGED)
+        server.port = port
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@contextmanager
 def pgbouncer(postgres_port, pool_size=1):
     """One server connection for all clients, which shows any reliance on a session at once."""
     if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):

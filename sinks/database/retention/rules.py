@@ -244,6 +244,7 @@ class Rules:
             tables.baselines,
             tables.fleet_objects,
             tables.fleet_use,
+            tables.fleet_use_latest,
         ):
             yield Sweep(table, (table.c.cluster.in_(gone),))
         yield Sweep(tables.node_states, (tables.node_states.c.cluster.in_(gone),), on_deleted=end_histories)

@@ -23,6 +23,7 @@ from sinks.database.tables.fleet import clusters as clusters
 from sinks.database.tables.fleet import dead_letters as dead_letters
 from sinks.database.tables.fleet import fleet_objects as fleet_objects
 from sinks.database.tables.fleet import fleet_use as fleet_use
+from sinks.database.tables.fleet import fleet_use_latest as fleet_use_latest
 from sinks.database.tables.fleet import gpu_placements as gpu_placements
 from sinks.database.tables.fleet import incident_gpus as incident_gpus
 from sinks.database.tables.fleet import incident_names as incident_names

@@ -200,15 +200,22 @@ fleet_objects = Table(
     Column("detail", Json, nullable=False),
 )
 
-fleet_use = Table(
-    "fleet_use",
-    metadata,
-    Column("cluster", Text, primary_key=True),
-    # By the log's clock, and by the wall clock.
-    Column("as_of", Instant, nullable=False),
-    Column("stored_at", Instant, nullable=False),
-    Column("packed", LargeBinary, nullable=False),
-)
+
+def _usage(name: str) -> Table:
+    return Table(
+        name,
+        metadata,
+        Column("cluster", Text, primary_key=True),
+        # By the log's clock, and by the wall clock.
+        Column("as_of", Instant, nullable=False),
+        Column("stored_at", Instant, nullable=False),
+        Column("packed", LargeBinary, nullable=False),
+    )
+
+
+fleet_use = _usage("fleet_use")
+# A large cluster's newer row, if it has one. It is unlogged: a crash empties it, and a replica can't read it.
+fleet_use_latest = _usage("fleet_use_latest")
 
 # Some of a cluster's GPUs or workloads, over an hour or, in the newest hour, over one step.
 metric_history = Table(

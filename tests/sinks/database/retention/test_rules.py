@@ -92,6 +92,8 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         pod = {"cluster": "test", "key": "k", "kind": "pod", "namespace": "", "name": "p", "state": "running"}
         connection.execute(insert(tables.fleet_objects).values(**pod, detail={}))
         connection.execute(insert(tables.backfills).values(cluster="test", days=7))
+        (usage,) = connection.execute(select(tables.fleet_use)).mappings()
+        connection.execute(insert(tables.fleet_use_latest).values(**usage))
         (running,) = connection.scalars(select(tables.run_attempts.c.id))
         name = {"attempt_id": running, "field": "pod", "name": "p", "at": start}
         connection.execute(insert(tables.attempt_names).values(name))
@@ -131,6 +133,7 @@ def test_every_table_empties_in_the_end_and_none_before_its_time(fleet, webhook)
         "baselines",
         "fleet_objects",
         "fleet_use",
+        "fleet_use_latest",
         "ledger_cursors",
         "goodput_cursors",
         "pool_changes",
@@ -279,6 +282,7 @@ def test_a_cluster_that_only_seemed_gone_is_not_booked_twice(fleet):
     assert prune_tables(database, DEFAULTS, ["other"]).deleted.keys() == {
         "baselines",
         "fleet_use",
+        "fleet_use_latest",
         "node_states",
         "run_attempts",
     }
