@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, update
 
-from schemas.incidents import Incident, PricedIncident
+from schemas.incidents import Incident, PricedIncident, Severity
 from sinks.alerts.channels.base import Channel, Reason
 from sinks.alerts.grouping import urgent_wait
 from sinks.alerts.routes import Routes
@@ -21,35 +21,56 @@ from sinks.alerts.transaction import (
     is_unleased,
 )
 from sinks.database import tables
+from sinks.database.connection import in_chunks
 from sinks.incidents.faults import is_urgent
 from sinks.incidents.notable_changes import needs_notification, new_faults
 from sinks.incidents.rows import action_behind
 
-ROUTING_BATCH = 500
+# A new alert waits for the batch under way.
+ROUTING_BATCH = 200
+# How far back in a backlog the alerts are sought that go first.
+_NEWEST_ROWS = 5_000
 # One fault prints several Xids within moments, and only the last revision has the whole story.
 _SAME_MOMENT = timedelta(seconds=5)
 
+_outbox, _incident = tables.outbox.c, tables.incidents.c
+_IS_UNROUTED = _outbox.announced.is_(None)
+_OLDEST = (
+    select(_outbox.id, _outbox.event, _outbox.happened_at)
+    .where(_IS_UNROUTED)
+    .order_by(_outbox.id)
+    .limit(ROUTING_BATCH)
+)
+_NEWEST = (
+    select(_outbox.incident_id).where(_IS_UNROUTED).order_by(_outbox.id.desc()).limit(_NEWEST_ROWS).subquery()
+)
+_NEWEST_ALERTS = select(_incident.severity, _incident.id).where(
+    _incident.id == _NEWEST.c.incident_id,
+    _incident.resolved_at.is_(None),
+    _incident.caused_by.is_(None),
+    _incident.severity != Severity.INFO.value,
+)
+_MARK = update(tables.outbox).where(_outbox.id.in_(bindparam("ids")))
 
-def has_unrouted(transaction: AlertTransaction) -> bool:
-    outbox = tables.outbox.c
-    return (
-        transaction.connection.scalar(select(outbox.id).where(outbox.announced.is_(None)).limit(1))
-        is not None
-    )
+
+def _next_batch(connection: Connection) -> tuple[Sequence[Row[*tuple[Any, ...]]], bool]:
+    """And whether more may wait. In a backlog, the worst open alerts go first, each with all its rows."""
+    oldest = connection.execute(_OLDEST).all()
+    if len(oldest) < ROUTING_BATCH:
+        return oldest, False
+    alerts = connection.execute(_NEWEST_ALERTS).all()
+    worst = {id for severity, id in alerts if severity == Severity.CRITICAL} or {id for _, id in alerts}
+    if ids := next(in_chunks(worst), None):
+        return connection.execute(_OLDEST.where(_outbox.incident_id.in_(ids))).all(), True
+    return oldest, True
 
 
-def route_outbox(transaction: AlertTransaction, routes: Routes, topic: Channel | None) -> int:
-    """Make the deliveries for a batch of new rows. Returns how many rows there were."""
-    outbox = tables.outbox.c
-    unrouted = select(outbox.id, outbox.event, outbox.happened_at).where(outbox.announced.is_(None))
-    rows = [
-        (id, decode_event(body), happened_at or transaction.now)
-        for id, body, happened_at in transaction.connection.execute(
-            unrouted.order_by(outbox.id).limit(ROUTING_BATCH)
-        )
-    ]
+def route_outbox(transaction: AlertTransaction, routes: Routes, topic: Channel | None) -> bool:
+    """Make the deliveries for a batch of new rows. Returns whether more may wait."""
+    batch, more = _next_batch(transaction.connection)
+    rows = [(id, decode_event(body), happened_at or transaction.now) for id, body, happened_at in batch]
     if not rows:
-        return 0
+        return False
     waiting: dict[str, list[PricedIncident]] = defaultdict(list)
     for _, event, _ in rows:
         waiting[event.subject].append(event.data)
@@ -60,6 +81,7 @@ def route_outbox(transaction: AlertTransaction, routes: Routes, topic: Channel |
         by_hand = action_behind(event) is not None
         counts = by_hand or not _is_superseded(incident, waiting[event.subject])
         announced[counts and dispatcher.consider(incident, happened_at, by_hand)].append(id)
+    dispatcher.flush()
     if topic:
         transaction.enqueue(
             *(
@@ -68,10 +90,8 @@ def route_outbox(transaction: AlertTransaction, routes: Routes, topic: Channel |
             )
         )
     for outcome, ids in announced.items():
-        transaction.connection.execute(
-            update(tables.outbox).where(outbox.id.in_(ids)).values(announced=outcome)
-        )
-    return len(rows)
+        transaction.connection.execute(_MARK, {"ids": ids, "announced": outcome})
+    return more
 
 
 def _is_superseded(incident: PricedIncident, later: Sequence[PricedIncident]) -> bool:
@@ -97,6 +117,14 @@ class Dispatcher:
         self._routes = routes
         self._log_entries = transaction.log_entries_on(incident_ids)
         self._silences = Silences.unended(transaction.connection, since)
+        self._unsaved: dict[tuple[str, str], NotificationLogEntry] = {}
+        self._unqueued: list[dict[str, Any]] = []
+
+    def flush(self) -> None:
+        """Call after the last `consider`. A statement for each row would take most of a storm's time."""
+        self._transaction.save(*self._unsaved.values())
+        self._transaction.enqueue(*self._unqueued)
+        self._unsaved, self._unqueued = {}, []
 
     def consider(self, incident: PricedIncident, happened_at: datetime | None, by_hand: bool = False) -> bool:
         """Queues what the incident calls for, and returns whether it queued any.
@@ -114,7 +142,7 @@ class Dispatcher:
             reason: Reason | None = None
             if entry and not entry.ended_at:
                 reason = self._follow_up(entry, incident, silenced, by_hand)
-                self._transaction.save(entry)
+                self._unsaved[incident.id, channel.name] = entry
             elif channel in routed:
                 reason = "alert"
                 self._begin(channel, entry, incident)
@@ -136,8 +164,7 @@ class Dispatcher:
         if before and before.may_be_open_there:
             # The incident has reopened, and goes on in the same thread or under the same key.
             begun.state, begun.memo = before.state, before.memo
-        self._log_entries[incident.id, channel.name] = begun
-        self._transaction.save(begun)
+        self._log_entries[incident.id, channel.name] = self._unsaved[incident.id, channel.name] = begun
 
     def _follow_up(
         self, entry: NotificationLogEntry, incident: PricedIncident, silenced: bool, by_hand: bool
@@ -169,6 +196,7 @@ class Dispatcher:
 
     def _hasten_storm(self, entry: NotificationLogEntry) -> None:
         """An update waits behind its own alert, which may be held for a storm's next summary."""
+        self.flush()
         row, due = tables.deliveries.c, self._transaction.now + urgent_wait(self._routes.settings)
         self._transaction.update_deliveries(
             *_pending(entry), row.bundle == STORM, row.not_before > due, not_before=due
@@ -176,6 +204,7 @@ class Dispatcher:
 
     def _drop_held(self, entry: NotificationLogEntry) -> int:
         """Drops an incident's held deliveries, so that its more severe alert doesn't wait behind them."""
+        self.flush()
         return self._transaction.update_deliveries(
             *_pending(entry), is_unleased(self._transaction.now), ~is_ungrouped(), state="dropped"
         )
@@ -196,6 +225,6 @@ class Dispatcher:
             transaction.send_current(channel, incident, reason, **held)
         else:
             about = {"revision": incident.revision, "severity": incident.severity.value}
-            transaction.enqueue(
+            self._unqueued.append(
                 transaction.delivery(channel, incident.id, reason, happened_at=happened_at, **about, **held)
             )

@@ -53,10 +53,12 @@ class _Waiting(NamedTuple):
 _Rows = Sequence[_Waiting]
 
 
-def is_stale(settings: NotifySettings, now: datetime) -> ColumnElement[bool]:
-    return (_delivery.happened_at < now - timedelta(seconds=settings.stale_after_s)) & (
-        _delivery.reason.not_in(SCHEDULED)
-    )
+def stale_before(settings: NotifySettings, now: datetime) -> datetime:
+    return now - timedelta(seconds=settings.stale_after_s)
+
+
+def is_stale(before: datetime | ColumnElement[datetime]) -> ColumnElement[bool]:
+    return (_delivery.happened_at < before) & _delivery.reason.not_in(SCHEDULED)
 
 
 def urgent_wait(settings: NotifySettings) -> timedelta:
@@ -74,7 +76,7 @@ class Grouper:
 
     def hold(self) -> None:
         transaction, settings = self._transaction, self._settings
-        late = *self._waiting, is_ungrouped(), is_stale(settings, transaction.now)
+        late = *self._waiting, is_ungrouped(), is_stale(stale_before(settings, transaction.now))
         transaction.update_deliveries(*late, bundle=BACKLOG, not_before=transaction.now + self._wait)
         if self._channel.backlog == "summary" and settings.storm_alerts:
             self._hold_storm("alert", STORM)

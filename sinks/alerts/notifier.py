@@ -8,32 +8,35 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from sqlalchemy import select
-
 from schemas.store import StoreUnavailableError
 from sinks.alerts.channels.base import Channel, RefusedError, TryLaterError
 from sinks.alerts.channels.http import new_client, request
 from sinks.alerts.digest import send_digests
-from sinks.alerts.dispatch import ROUTING_BATCH, has_unrouted, route_outbox
+from sinks.alerts.dispatch import route_outbox
 from sinks.alerts.future_times import pull_back_future_times
 from sinks.alerts.grouping import Grouper
+from sinks.alerts.pending_work import PendingWork, find_work, waiting_channels
 from sinks.alerts.queue import DeliveryQueue
 from sinks.alerts.review import Review
 from sinks.alerts.routes import Routes
-from sinks.alerts.sender import Sender
+from sinks.alerts.sender import WAITING_REST_S, Sender
 from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.alerts.transaction import AlertTransaction, alert_transaction
 from sinks.alerts.watchdog import Watchdog
 from sinks.alerts.weekly import ReportWriter, WeeklyReports
 from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.database.outbox_bell import watch_outbox
 
 logger = logging.getLogger(__name__)
 
-_ROUTE_EVERY_S, _SEND_EVERY_S, _REVIEW_EVERY_S = 0.1, 0.5, 1
+_LOOK_EVERY_S, _CHECK_EVERY_S = 1, 0.5
+# A review comes sooner after new revisions. With thousands of open alerts it comes later, so that it
+# takes only this share of a core. A silence that ends calls for one at once.
+_BUSY_REVIEW_EVERY_S, _IDLE_REVIEW_EVERY_S, _REVIEW_SHARE = 1, 5, 0.005
 _DATABASE_RETRY_S, _REPORT_EVERY_S = 3, 10
 # A drain that can't deliver must end, and leaves its rows for the next run.
-_DRAIN_FAILURES, _DRAIN_WAIT_S = 4, 60
+_DRAIN_FAILURES, _DRAIN_WAIT_S, _DRAIN_REST_S = 4, 60, 0.1
 # Routing that has stood still this long isn't alive.
 _STALLED_S = 30
 # A smaller step of the clock delays an alert no more than a retry does.
@@ -65,7 +68,14 @@ class Notifier:
         self.turned_at_s = time.monotonic()
         self._registered = False
         self._reviewed_at_s = -math.inf
-        self._review_every_s: float = _REVIEW_EVERY_S
+        self._review_cpu_s = 0.0
+        self._has_unreviewed = self._is_review_owed = False
+        # The watchdog must look several times within its own periods.
+        periods_s = filter(None, (settings.quiet_after_s, settings.behind_after_s, settings.stale_after_s))
+        self._idle_review_every_s = min([_IDLE_REVIEW_EVERY_S, *(each / 20 for each in periods_s)])
+        self._silences_in_force: set[str] = set()
+        self._waiting_channels: set[str] = set()
+        self._news = asyncio.Event()
         self._failing: set[str] = set()
 
     @property
@@ -78,14 +88,19 @@ class Notifier:
 
     async def run(self, stop: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_repeat(self._route, stop, _ROUTE_EVERY_S))
+            bell = tasks.create_task(watch_outbox(self._database, self._news.set))
+            tasks.create_task(_repeat(self._route, stop, lambda: _LOOK_EVERY_S, self._news))
             for sender in self.senders:
-                tasks.create_task(_repeat(partial(self._send, sender), stop, _SEND_EVERY_S, sender.wake))
-            tasks.create_task(_repeat(self.storage.step, stop, _SEND_EVERY_S))
+                tasks.create_task(_repeat(partial(self._send, sender), stop, sender.rest_s, sender.wake))
+            tasks.create_task(_repeat(self.storage.step, stop, lambda: _CHECK_EVERY_S))
             if self.reports:
-                tasks.create_task(_repeat(self.reports.step, stop, _REPORT_EVERY_S))
+                tasks.create_task(_repeat(self.reports.step, stop, lambda: _REPORT_EVERY_S))
             if self._settings.heartbeat_url:
                 tasks.create_task(self._beat(stop))
+            await stop.wait()
+            bell.cancel()
+            for wake in (self._news, *(each.wake for each in self.senders)):
+                wake.set()
 
     @contextlib.asynccontextmanager
     async def in_background(self) -> AsyncIterator[None]:
@@ -112,7 +127,7 @@ class Notifier:
                 left, due_in_s = await asyncio.to_thread(sender.queue.waiting)
                 if not left or sender.queue.failures >= _DRAIN_FAILURES or due_in_s > _DRAIN_WAIT_S:
                     return left
-                await asyncio.sleep(min(max(due_in_s, _ROUTE_EVERY_S), _SEND_EVERY_S))
+                await asyncio.sleep(min(max(due_in_s, _DRAIN_REST_S), WAITING_REST_S))
                 await asyncio.to_thread(self.decide, False, True)
 
     async def _send(self, sender: Sender) -> bool:
@@ -121,26 +136,46 @@ class Notifier:
 
     async def _route(self) -> bool:
         self.turned_at_s = time.monotonic()
-        # After a failure, only the whole of the work can show that the database takes it again.
-        review = not self._registered or self.turned_at_s - self._reviewed_at_s >= self._review_every_s
+        self._news.clear()
         try:
             with self.storage.watching("routing"):
-                if not (review or await asyncio.to_thread(self._has_unrouted)):
-                    return False
-                more = await asyncio.to_thread(self.decide, review, False)
+                more = await asyncio.to_thread(self.turn)
         except StoreUnavailableError:
             # It may come back as an older copy, which lacks a channel's row.
             self._registered = False
             await asyncio.to_thread(self._forget_if_away)
             raise
         self._has_routed = True
-        if review:
-            # With thousands of open alerts, it still takes only a tenth of the time.
-            taken_s = time.monotonic() - self.turned_at_s
-            self._review_every_s = min(max(10 * taken_s, _REVIEW_EVERY_S), _STALLED_S / 2)
         for sender in self.senders:
-            sender.wake.set()
+            sender.has_waiting = sender.name in self._waiting_channels
+            if sender.has_waiting:
+                sender.wake.set()
         return more
+
+    def turn(self) -> bool:
+        """Decides if anything calls for it, and otherwise only reads. True if more rows wait."""
+        work = self._find_work()
+        self._waiting_channels = work.channels
+        if not self._silences_in_force <= work.silences_in_force:
+            self._is_review_owed = True
+        self._silences_in_force = work.silences_in_force
+        # After a failure, only the whole of the work can show that the database takes it again.
+        review = not self._registered or self._is_review_owed or self._is_review_due()
+        if not (review or work.has_unrouted or any(map(self._may_hold, self._routes.channels))):
+            return False
+        more = self.decide(review)
+        # A review waits until all is routed.
+        self._is_review_owed &= more
+        self._has_unreviewed = more or (not review and (work.has_unrouted or self._has_unreviewed))
+        return more
+
+    def _is_review_due(self) -> bool:
+        every_s = 0 if self._has_unreviewed else self._idle_review_every_s
+        every_s = max(every_s, _BUSY_REVIEW_EVERY_S, min(self._review_cpu_s / _REVIEW_SHARE, _STALLED_S / 2))
+        return time.monotonic() - self._reviewed_at_s >= every_s
+
+    def _may_hold(self, channel: Channel) -> bool:
+        return channel.backlog != "all" and channel.name in self._waiting_channels
 
     def _forget_if_away(self) -> None:
         """Resets the watchdog only if reads fail too.
@@ -148,13 +183,13 @@ class Notifier:
         On a full disk its alert must keep failing, to be noticed.
         """
         try:
-            self._has_unrouted()
+            self._find_work()
         except StoreUnavailableError:
             self._watchdog.forget()
 
-    def _has_unrouted(self) -> bool:
+    def _find_work(self) -> PendingWork:
         with alert_transaction(self._database, write=False) as transaction:
-            return has_unrouted(transaction)
+            return find_work(transaction)
 
     def decide(self, review: bool = True, draining: bool = False) -> bool:
         """In one transaction, so that no sender sees a storm before it is held. True if more rows wait."""
@@ -164,22 +199,20 @@ class Notifier:
             set_back = self._clock_offset_s is not None and self._clock_offset_s - offset_s > _CLOCK_STEP_S
             if set_back or review:
                 pull_back_future_times(transaction, self._settings, set_back)
-            more = route_outbox(transaction, self._routes, self._topic) == ROUTING_BATCH
+            more = route_outbox(transaction, self._routes, self._topic)
             if review and not more:
+                started_s = time.thread_time()
                 self._review.run(transaction)
+                self._review_cpu_s = time.thread_time() - started_s
                 if not draining:
                     send_digests(transaction, self._routes)
                     self._failing = self._watchdog.run(transaction)
-            delivery = tables.deliveries.c
-            for channel in self._routes.channels:
-                waiting = select(delivery.id).where(
-                    delivery.channel == channel.name, delivery.state == "pending"
-                )
-                if channel.backlog != "all" and transaction.connection.scalar(waiting.limit(1)):
-                    grouper = Grouper(transaction, channel, self._settings)
-                    grouper.hold()
-                    if not more:
-                        grouper.release(at_once=draining)
+            self._waiting_channels = waiting_channels(transaction)
+            for channel in filter(self._may_hold, self._routes.channels):
+                grouper = Grouper(transaction, channel, self._settings)
+                grouper.hold()
+                if not more:
+                    grouper.release(at_once=draining)
         self._registered, self._clock_offset_s = True, offset_s
         if review:
             self._reviewed_at_s = time.monotonic()
@@ -212,20 +245,20 @@ class Notifier:
                         await asyncio.wait_for(ping(), self._settings.timeout_s)
                     except (TryLaterError, RefusedError, TimeoutError) as error:
                         logger.warning("the heartbeat failed: %s", str(error) or "timed out")
-                await _sleep(self._settings.heartbeat_every_s if alive else _SEND_EVERY_S, stop)
+                await _sleep(self._settings.heartbeat_every_s if alive else _CHECK_EVERY_S, stop)
 
 
 async def _repeat(
     step: Callable[[], Awaitable[bool]],
     stop: asyncio.Event,
-    every_s: float,
+    rest_s: Callable[[], float],
     wake: asyncio.Event | None = None,
 ) -> None:
     """`step` returns whether it has more to do."""
     while not stop.is_set():
         try:
             if not await step():
-                await _sleep(every_s, wake or stop)
+                await _sleep(rest_s(), wake or stop)
         except StoreUnavailableError as error:
             logger.warning("%s; trying again in %d s", error, _DATABASE_RETRY_S)
             await _sleep(_DATABASE_RETRY_S, stop)
@@ -233,4 +266,5 @@ async def _repeat(
 
 async def _sleep(seconds: float, until: asyncio.Event) -> None:
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(until.wait(), seconds)
+        async with asyncio.timeout(seconds):
+            await until.wait()

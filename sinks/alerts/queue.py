@@ -1,17 +1,18 @@
 """Hands out deliveries in order, each to one sender at a time, and records what became of them."""
 
 import json
-from datetime import timedelta
+from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Row, case, exists, func, literal, or_, select, update
+from sqlalchemy import Integer, Row, Select, bindparam, case, exists, func, literal, or_, select, update
 
 from schemas.incidents import LinkedEvent, PricedIncident, Severity, encode_json
 from schemas.summaries import SummaryEvent
 from sinks.alerts.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
 from sinks.alerts.channels.pagerduty import REQUEST_PREFIX
-from sinks.alerts.grouping import is_stale
+from sinks.alerts.grouping import is_stale, stale_before
 from sinks.alerts.operators import is_for_operators
 from sinks.alerts.routes import Routes
 from sinks.alerts.transaction import (
@@ -24,7 +25,8 @@ from sinks.alerts.transaction import (
 )
 from sinks.database import tables
 from sinks.database.action_log import last_done, last_from
-from sinks.database.connection import Database
+from sinks.database.column_types import Instant
+from sinks.database.connection import ROUTING_LOCK, TOPIC_LOCK, Database
 from sinks.incidents.links import incident_url, linked
 from sinks.incidents.notable_changes import faults_raised_since
 from sinks.incidents.rows import as_event
@@ -34,10 +36,21 @@ _MAX_BACKOFF_S = 60
 _MAX_CHANNEL_BACKOFF_S = 10
 # Alertmanager asks that an end be repeated for this long.
 _REPEAT_ENDS_FOR = timedelta(minutes=5)
+# So few go out within a moment, and read better in the order in which they happened.
+_SHORT_QUEUE = 5
 _NEWS = ("alert", "update")
 _ANNOUNCING = (*_NEWS, "reminder")
 
 _delivery, _log_entry, _channel = tables.deliveries.c, tables.notification_log.c, tables.channels.c
+_IS_PRESSING = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NEWS)
+_EVENT = (
+    select(tables.outbox.c.event)
+    .where(tables.outbox.c.incident_id == _delivery.key, tables.outbox.c.revision == _delivery.revision)
+    .label("event")
+)
+_UPDATE = update(tables.deliveries).where(_delivery.id.in_(bindparam("ids")))
+_LEASE = _UPDATE.values(attempts=_delivery.attempts + 1)
+_MARK_SENT = _UPDATE.values(state="sent", last_error=None)
 
 Failure = TryLaterError | RefusedError
 
@@ -48,6 +61,27 @@ class Delivery(NamedTuple):
     notice: Notice
 
 
+def _due_query(channel: Channel) -> Select[*tuple[Any, ...]]:
+    earlier, now = tables.deliveries.alias().c, bindparam("now", type_=Instant)
+    # Only the key is in the condition. When statistics say that nothing waits, Postgres would otherwise
+    # use the index of all that waits, and compare every pair in a backlog.
+    is_waiting = (earlier.channel == channel.name) & (earlier.state == "pending")
+    first_of_key = select(func.min(case((is_waiting, earlier.id)))).where(earlier.key == _delivery.key)
+    paused = exists().where(_channel.name == channel.name, _channel.not_before > now)
+    query = select(tables.deliveries).where(
+        _delivery.channel == channel.name,
+        _delivery.state == "pending",
+        _delivery.not_before <= now,
+        is_unleased(now),
+        _delivery.id == first_of_key.scalar_subquery(),
+        ~paused,
+    )
+    if channel.backlog != "all":
+        query = query.where(is_ungrouped(), ~is_stale(bindparam("stale_before", type_=Instant)))
+    # Untried ones first, or one that always fails would be the only one ever tried.
+    return query.order_by(_delivery.attempts, _delivery.id)
+
+
 class DeliveryQueue:
     def __init__(self, database: Database, routes: Routes, channel: Channel) -> None:
         self.channel = channel
@@ -56,46 +90,39 @@ class DeliveryQueue:
         self._database = database
         self._routes = routes
         self._pending = _delivery.channel == channel.name, _delivery.state == "pending"
-
-    def _due(self, transaction: AlertTransaction) -> list[Row[Any]]:
-        channel, earlier = self.channel, tables.deliveries.alias().c
-        behind_another = exists().where(
-            earlier.key == _delivery.key,
-            earlier.channel == channel.name,
-            earlier.state == "pending",
-            earlier.id < _delivery.id,
-        )
-        paused = exists().where(_channel.name == channel.name, _channel.not_before > transaction.now)
-        query = select(tables.deliveries).where(
-            *self._pending,
-            _delivery.not_before <= transaction.now,
-            is_unleased(transaction.now),
-            ~behind_another,
-            ~paused,
-        )
-        if channel.backlog != "all":
-            query = query.where(is_ungrouped(), ~is_stale(self._routes.settings, transaction.now))
-        # Untried ones first, or one that always fails would be the only one ever tried.
-        query = query.order_by(_delivery.attempts)
+        # What goes to the topic is never grouped or logged, so no alert need wait while it is handed out.
+        self._is_topic = channel.wanted_reasons == {"event"}
+        self._lock = TOPIC_LOCK if self._is_topic else ROUTING_LOCK
+        due = _due_query(channel)
+        self._first_due = due.with_only_columns(_delivery.id).limit(_SHORT_QUEUE + 1)
+        self._due_in_order = due.add_columns(_EVENT).limit(bindparam("most", type_=Integer))
+        self._pressing = self._due_in_order.where(_delivery.attempts == 0, _IS_PRESSING)
         if channel.gap_s:
-            # At one message a second, a critical alert can't wait its turn behind a hundred others.
-            is_pressing = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NEWS)
-            query = query.order_by(case((is_pressing, 0), else_=1))
-        query = query.order_by(_delivery.id).limit(1 if self.failures else channel.batch)
-        return list(transaction.connection.execute(query))
+            # At one message a second, a critical alert can't wait its turn among retries either.
+            pressing_first = _delivery.attempts, case((_IS_PRESSING, 0), else_=1), _delivery.id
+            self._due_in_order = self._due_in_order.order_by(None).order_by(*pressing_first)
+
+    def _times(self, transaction: AlertTransaction) -> dict[str, datetime]:
+        return {"now": transaction.now, "stale_before": stale_before(self._routes.settings, transaction.now)}
+
+    def _due(self, transaction: AlertTransaction, is_long: bool) -> Sequence[Row[Any]]:
+        """A critical alert doesn't wait its turn in a long queue."""
+        given = {**self._times(transaction), "most": 1 if self.failures else self.channel.batch}
+        execute = transaction.connection.execute
+        pressing = execute(self._pressing, given).all() if is_long and not self._is_topic else ()
+        return pressing or execute(self._due_in_order, given).all()
 
     def take(self, lease_s: float) -> list[Delivery]:
         """Deliveries that are due and first for their keys. They are due again when the lease ends."""
         with alert_transaction(self._database, write=False) as transaction:
-            if not self._due(transaction):
+            if not (first := transaction.connection.execute(self._first_due, self._times(transaction)).all()):
                 return []
         taken: list[Delivery] = []
-        with alert_transaction(self._database) as transaction:
-            while not taken and (rows := self._due(transaction)):
+        with alert_transaction(self._database, lock=self._lock) as transaction:
+            while not taken and (rows := self._due(transaction, len(first) > _SHORT_QUEUE)):
                 taken = [each for row in rows if (each := self._prepare(transaction, row))]
-            ours = _delivery.id.in_([each.id for each in taken])
             lease_end = transaction.now + timedelta(seconds=lease_s)
-            transaction.update_deliveries(ours, attempts=_delivery.attempts + 1, leased_until=lease_end)
+            transaction.connection.execute(_LEASE, {"ids": [o.id for o in taken], "leased_until": lease_end})
             if taken and self.channel.gap_s:
                 transaction.update_channel(
                     self.channel.name, not_before=transaction.now + timedelta(seconds=self.channel.gap_s)
@@ -108,7 +135,7 @@ class DeliveryQueue:
             if row.reason == "event"
             else transaction.log_entries_on([row.key]).get((row.key, row.channel))
         )
-        body = row.body or transaction.stored_event(row.key, row.revision)
+        body = row.body or row.event
         if body is None or (entry and entry.state == "refused" and row.reason not in _ANNOUNCING):
             transaction.update_deliveries(_delivery.id == row.id, state="dropped")
             return None
@@ -173,13 +200,10 @@ class DeliveryQueue:
     def finish(self, outcomes: list[tuple[Delivery, Failure | None]]) -> None:
         failures = [failure for _, failure in outcomes if failure]
         self.failures = self.failures + 1 if any(isinstance(each, TryLaterError) for each in failures) else 0
-        with alert_transaction(self._database) as transaction:
+        with alert_transaction(self._database, lock=self._lock) as transaction:
             sent = [delivery for delivery, failure in outcomes if failure is None]
-            transaction.update_deliveries(
-                _delivery.id.in_([each.id for each in sent]),
-                state="sent",
-                last_error=None,
-                not_before=transaction.now,
+            transaction.connection.execute(
+                _MARK_SENT, {"ids": [each.id for each in sent], "not_before": transaction.now}
             )
             for delivery in sent:
                 announced = delivery.notice.reason in _ANNOUNCING

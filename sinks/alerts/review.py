@@ -136,6 +136,7 @@ class Review:
             # One that has moved on since we looked is left to its outbox row.
             if incident.revision == self._open[id].revision if id in self._open else incident.resolved_at:
                 dispatcher.consider(incident, None)
+        dispatcher.flush()
         open_entries[:] = [each for each in open_entries if each.key not in due]
 
     def _is_due(

@@ -14,6 +14,7 @@ from sinks.alerts.queue import Delivery, DeliveryQueue, Failure
 
 logger = logging.getLogger(__name__)
 
+WAITING_REST_S, _IDLE_REST_S = 0.5, 30
 _RESEND_BATCH = 64
 # Time to record the outcome, after the send's own deadline.
 _LEASE_MARGIN_S = 5
@@ -38,10 +39,20 @@ class Sender:
         self.name = queue.channel.name
         self.queue = queue
         self.wake = asyncio.Event()
+        # Whether its channel had deliveries when the router last looked, due or not.
+        self.has_waiting = True
         self.sent = self.refused = 0
         self._timeout_s = timeout_s
         self._resend_at_s = 0.0
         self._unrecorded: list[tuple[Delivery, Failure | None]] = []
+
+    def rest_s(self) -> float:
+        """How long to sleep after a step that found nothing to send, unless it is woken."""
+        if self.has_waiting:
+            return WAITING_REST_S
+        if self.queue.channel.resend_s is None:
+            return _IDLE_REST_S
+        return min(self._resend_at_s - time.monotonic(), _IDLE_REST_S)
 
     async def step(self) -> bool:
         """Returns whether there was anything to send."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
+from itertools import starmap
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, insert, or_, select, update
 
 from schemas.incidents import AnomalyEvent, PricedIncident, encode_json
 from schemas.summaries import SummaryEvent
@@ -24,13 +25,18 @@ STORM, REMINDERS, BACKLOG, RELEASED = "storm", "reminders", "backlog", "released
 
 decode_event = msgspec.json.Decoder(AnomalyEvent).decode
 
+_LOG_ENTRIES = select(tables.notification_log).where(tables.notification_log.c.key.in_(bindparam("keys")))
+_STORED_EVENT = select(tables.outbox.c.event).filter_by(
+    incident_id=bindparam("incident"), revision=bindparam("revision")
+)
+
 
 @dataclass
 class NotificationLogEntry:
     """What one channel has been sent about one incident or summary.
 
     What is `tried` may or may not have arrived, and what is `told` has. What is `summarized` ends with its
-    summary, if any.
+    summary, if any. The fields are the table's columns, in their order.
     """
 
     key: str
@@ -55,7 +61,7 @@ def as_announced(incident: PricedIncident) -> PricedIncident:
     return replace(incident, resolved_at=incident.returned_at, resolution="recovered")
 
 
-def is_unleased(now: datetime) -> ColumnElement[bool]:
+def is_unleased(now: datetime | ColumnElement[datetime]) -> ColumnElement[bool]:
     """Whether no sender is working on a delivery."""
     return or_(tables.deliveries.c.leased_until.is_(None), tables.deliveries.c.leased_until <= now)
 
@@ -72,37 +78,40 @@ class AlertTransaction:
         self.now = wall_clock()
 
     def log_entries(self, *conditions: ColumnElement[bool]) -> list[NotificationLogEntry]:
-        rows = self.connection.execute(select(tables.notification_log).where(*conditions))
-        return [NotificationLogEntry(**row._asdict()) for row in rows]
+        return self._log_entries(select(tables.notification_log).where(*conditions))
+
+    def _log_entries(self, query: Select[*tuple[Any, ...]], **parameters: Any) -> list[NotificationLogEntry]:
+        return list(starmap(NotificationLogEntry, self.connection.execute(query, parameters).all()))
 
     def log_entries_on(self, keys: Iterable[str]) -> dict[tuple[str, str], NotificationLogEntry]:
         """By key and channel."""
         return {
             (each.key, each.channel): each
             for chunk in in_chunks(keys)
-            for each in self.log_entries(tables.notification_log.c.key.in_(chunk))
+            for each in self._log_entries(_LOG_ENTRIES, keys=chunk)
         }
 
     def save(self, *entries: NotificationLogEntry) -> None:
-        self.database.upsert(self.connection, tables.notification_log, [asdict(each) for each in entries])
+        self.database.upsert(self.connection, tables.notification_log, list(map(vars, entries)))
 
     def incidents(self, ids: Iterable[str]) -> dict[str, PricedIncident]:
         return {id: each.shown for id, each in read_incidents(self.connection, ids).items()}
 
-    def stored_event(self, incident_id: str, revision: int) -> str | None:
-        outbox = tables.outbox.c
-        query = select(outbox.event).where(outbox.incident_id == incident_id, outbox.revision == revision)
-        body: str | None = self.connection.scalar(query)
-        return body
-
     def revision(self, incident_id: str, revision: int) -> PricedIncident | None:
-        stored = self.stored_event(incident_id, revision)
+        stored = self.connection.scalar(_STORED_EVENT, {"incident": incident_id, "revision": revision})
         return decode_event(stored).data if stored else None
 
     def delivery(self, channel: Channel | str, key: str, reason: Reason, **values: Any) -> dict[str, Any]:
         times = dict.fromkeys(("created_at", "happened_at", "not_before"), self.now)
         name = channel if isinstance(channel, str) else channel.name
-        row = {"channel": name, "key": key, "reason": reason, "state": "pending", "attempts": 0}
+        row = {
+            "channel": name,
+            "key": key,
+            "reason": reason,
+            "state": "pending",
+            "attempts": 0,
+            "bundle": None,
+        }
         return row | times | values
 
     def enqueue(self, *rows: dict[str, Any]) -> None:
@@ -134,7 +143,9 @@ def _text(event: AnomalyEvent | SummaryEvent) -> str:
 
 
 @contextmanager
-def alert_transaction(database: Database, write: bool = True) -> Iterator[AlertTransaction]:
+def alert_transaction(
+    database: Database, write: bool = True, lock: int = ROUTING_LOCK
+) -> Iterator[AlertTransaction]:
     """Writers take turns, so that any number of `notify` processes decide as one would."""
-    with database.transaction(ROUTING_LOCK, write) as connection:
+    with database.transaction(lock, write) as connection:
         yield AlertTransaction(database, connection)

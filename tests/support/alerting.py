@@ -102,6 +102,15 @@ class Fleet:
             self.notifier = self._loop.run_until_complete(self._notifying.__aenter__())
         while self.notifier.decide():
             pass
+        self._send()
+
+    def turn(self):
+        """One turn of a running `notify`, which skips what nothing calls for. True if more rows wait."""
+        more = self.notifier.turn()
+        self._send()
+        return more
+
+    def _send(self):
         for sender in self.notifier.senders:
             while self._loop.run_until_complete(sender.step()) and not sender.queue.failures:
                 self.skip(sender.queue.channel.gap_s)
