@@ -92,6 +92,8 @@ services:
 
   postgres:
     image: postgres:15
+    # Most of the WAL is otherwise the copies of pages that follow each checkpoint.
+    command: [postgres, --checkpoint_timeout=30min, --wal_compression=lz4]
     restart: unless-stopped
     security_opt: ["no-new-privileges:true"]
     # Not 5432, which a Postgres on the host would have.

@@ -6,7 +6,7 @@ It needs Linux, Prometheus, and what the tests need for Kafka, Postgres and the 
 import argparse
 from collections.abc import Callable
 
-from benchmarks.speed import analyze, dashboard, history, live, reassign, rules, scale
+from benchmarks.speed import analyze, commits, dashboard, history, live, notify, reassign, rules, scale
 
 
 def _options() -> argparse.Namespace:
@@ -26,6 +26,8 @@ def _options() -> argparse.Namespace:
     add("--days", type=int, default=7, help="churn, analyze and history: the long run")
     add("--history-gpus", type=int, default=2_000, help="history: the cluster that is simulated")
     add("--read-gpus", type=int, default=10_000, help="history: the cluster that is read")
+    add("--committed-gpus", type=int, default=10_000, help="commits: the cluster")
+    add("--open-alerts", type=int, default=2_000, help="notify: the flood")
     add("--shown-gpus", type=int, default=10_000, help="dashboard: the cluster")
     add("--rules-gpus", type=int, default=2_000, help="rules: the cluster")
     add("--rows", type=int, default=700_000, help="analyze: the table")
@@ -59,6 +61,8 @@ _PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
         options.stored_gpus, options.stored_hours
     ),
     "history": lambda options: history.run(options.history_gpus, options.read_gpus, options.days),
+    "commits": lambda options: commits.run(options.committed_gpus),
+    "notify": lambda options: notify.run(options.open_alerts),
     "dashboard": lambda options: dashboard.run(options.shown_gpus),
 }
 

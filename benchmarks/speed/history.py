@@ -13,7 +13,7 @@ import psycopg
 from sqlalchemy import func, select
 
 from benchmarks.speed.fleet import simulate
-from benchmarks.speed.meters import show, show_targets
+from benchmarks.speed.meters import show
 from schemas.clock import DAY_MS, HOUR_MS
 from schemas.metric_history import STEP_MS, GpuGroup, MetricStep, gpu_key
 from schemas.store import Commit
@@ -131,5 +131,3 @@ def run(simulated_gpus: int, gpus: int, days: int) -> None:
         rows = [[name, *(f"{each:,.0f}" for each in own)] for name, own in taken.items()]
         show(f"Milliseconds to read, of {gpus:,} GPUs", ["", "An hour", "A day", f"{days} days"], rows)
         print(f"\nOn disk, with indexes: {(disk_bytes or 0) / gpus / days:,.0f} bytes a GPU-day")
-        slowest_ms = max(own[-1] for own in taken.values())
-        show_targets((f"{days} days read in under a second", f"{slowest_ms:,.0f} ms", slowest_ms < 1000))

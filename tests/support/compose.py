@@ -120,10 +120,11 @@ class Stack(ExitStack):
 
     def _start_postgres(self):
         """As its image does with these two variables."""
-        variables = self._create("postgres").environment
+        container = self._create("postgres")
+        variables, flags = container.environment, container.command[container.command.index("postgres") + 1 :]
         assert variables.keys() == {"PATH", "POSTGRES_DB", "POSTGRES_PASSWORD_FILE"}
         password = Path(variables["POSTGRES_PASSWORD_FILE"]).read_text().strip()
-        self.running["postgres"] = server = self.enter_context(services.postgres_server(password))
+        self.running["postgres"] = server = self.enter_context(services.postgres_server(password, flags))
         url = services.postgres_url(server.port, "postgres")
         with psycopg.connect(url, password=password, autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {variables['POSTGRES_DB']}")
