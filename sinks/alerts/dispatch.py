@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, case, select, update
 
 from schemas.incidents import Incident, PricedIncident, Severity
 from sinks.alerts.channels.base import Channel, Reason
@@ -44,12 +44,14 @@ _OLDEST = (
 _NEWEST = (
     select(_outbox.incident_id).where(_IS_UNROUTED).order_by(_outbox.id.desc()).limit(_NEWEST_ROWS).subquery()
 )
-_NEWEST_ALERTS = select(_incident.severity, _incident.id).where(
-    _incident.id == _NEWEST.c.incident_id,
-    _incident.resolved_at.is_(None),
-    _incident.caused_by.is_(None),
-    _incident.severity != Severity.INFO.value,
+# A look-up for each row. A flood outdates the statistics, and a join would then compare every pair.
+_OPEN_SEVERITY = (
+    select(case((_incident.resolved_at.is_(None) & _incident.caused_by.is_(None), _incident.severity)))
+    .where(_incident.id == _NEWEST.c.incident_id)
+    .correlate(_NEWEST)
+    .scalar_subquery()
 )
+_NEWEST_ALERTS = select(_OPEN_SEVERITY, _NEWEST.c.incident_id).where(Severity.INFO.value != _OPEN_SEVERITY)
 _MARK = update(tables.outbox).where(_outbox.id.in_(bindparam("ids")))
 
 
