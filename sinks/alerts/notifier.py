@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
@@ -68,7 +69,8 @@ class Notifier:
         self.turned_at_s = time.monotonic()
         self._registered = False
         self._reviewed_at_s = -math.inf
-        self._review_cpu_s = 0.0
+        # Of the last two, since one alone may have had to read every incident.
+        self._reviews_cpu_s = deque([0.0], maxlen=2)
         self._has_unreviewed = self._is_review_owed = False
         # The watchdog must look several times within its own periods.
         periods_s = filter(None, (settings.quiet_after_s, settings.behind_after_s, settings.stale_after_s))
@@ -170,9 +172,9 @@ class Notifier:
         return more
 
     def _is_review_due(self) -> bool:
-        every_s = 0 if self._has_unreviewed else self._idle_review_every_s
-        every_s = max(every_s, _BUSY_REVIEW_EVERY_S, min(self._review_cpu_s / _REVIEW_SHARE, _STALLED_S / 2))
-        return time.monotonic() - self._reviewed_at_s >= every_s
+        wanted_s = 0 if self._has_unreviewed else self._idle_review_every_s
+        affordable_s = min(min(self._reviews_cpu_s) / _REVIEW_SHARE, _STALLED_S / 2)
+        return time.monotonic() - self._reviewed_at_s >= max(wanted_s, affordable_s, _BUSY_REVIEW_EVERY_S)
 
     def _may_hold(self, channel: Channel) -> bool:
         return channel.backlog != "all" and channel.name in self._waiting_channels
@@ -203,7 +205,7 @@ class Notifier:
             if review and not more:
                 started_s = time.thread_time()
                 self._review.run(transaction)
-                self._review_cpu_s = time.thread_time() - started_s
+                self._reviews_cpu_s.append(time.thread_time() - started_s)
                 if not draining:
                     send_digests(transaction, self._routes)
                     self._failing = self._watchdog.run(transaction)
