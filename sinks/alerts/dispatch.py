@@ -51,7 +51,9 @@ _OPEN_SEVERITY = (
     .correlate(_NEWEST)
     .scalar_subquery()
 )
-_NEWEST_ALERTS = select(_OPEN_SEVERITY, _NEWEST.c.incident_id).where(Severity.INFO.value != _OPEN_SEVERITY)
+_NEWEST_ALERTS = select(_OPEN_SEVERITY, _NEWEST.c.incident_id).where(
+    _OPEN_SEVERITY.not_in([Severity.INFO.value])
+)
 _MARK = update(tables.outbox).where(_outbox.id.in_(bindparam("ids")))
 
 

@@ -282,7 +282,6 @@ def test_a_cluster_that_only_seemed_gone_is_not_booked_twice(fleet):
     assert prune_tables(database, DEFAULTS, ["other"]).deleted.keys() == {
         "baselines",
         "fleet_use",
-        "fleet_use_latest",
         "node_states",
         "run_attempts",
     }
