@@ -74,11 +74,20 @@ class Case:
         """Each GPU's own mean, by slot."""
         return self.sums.means(name)
 
+    def distances(self, values: Floats, slot: int) -> Floats:
+        """How far each of the firing GPUs is from `slot`."""
+        apart: Floats = np.abs(values[self.slots] - values[slot])
+        return apart
+
     def split(self, slot: int, alike: Bools | bool = True) -> tuple["Case", Ints]:
-        """The GPUs that are `alike` and as long in trouble as `slot`, to share a sentence; and the rest."""
-        lasted_s = self.each_lasted_s[slot]
-        as_long = np.abs(self.each_lasted_s - lasted_s) <= max(_SAME_START_S, _SAME_START_SHARE * lasted_s)
-        same = (as_long & alike)[self.slots] | (self.slots == slot)
+        """The GPUs that are `alike` and as long in trouble as `slot`, to share a sentence; and the rest.
+
+        `alike` has a cell for each of `slots`, or many incidents would each go through the whole cluster.
+        """
+        if len(self.slots) == 1:
+            return self, NO_GPUS
+        within_s = max(_SAME_START_S, _SAME_START_SHARE * self.each_lasted_s[slot])
+        same = ((self.distances(self.each_lasted_s, slot) <= within_s) & alike) | (self.slots == slot)
         return replace(self, slots=self.slots[same]), self.slots[~same]
 
     def also(self, state: str, others: Ints) -> str:
@@ -116,8 +125,13 @@ class Case:
         return f"{'both' if size == 2 else f'all {size:,}'} GPUs of {self.job}"
 
     def worst(self, scores: Floats | Ints) -> tuple[int, GpuRef]:
-        slot = int(self.slots[np.argmax(np.nan_to_num(scores[self.slots], nan=-np.inf))])
+        """`scores` has a cell for each of `slots`."""
+        slot = int(self.slots[np.fmax(scores, -np.inf).argmax()])
         return slot, self.members[slot]
+
+    def longest(self) -> tuple[int, GpuRef]:
+        """The GPU that has been in trouble for longest."""
+        return self.worst(self.each_lasted_s[self.slots])
 
     def peers_of(self, slot: int, window: Window) -> Ints:
         """The run's GPUs of the same model that are not under suspicion."""

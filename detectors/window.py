@@ -1,12 +1,13 @@
 """What a detector sees: one closed window over the whole cluster. Every array has one cell per GPU slot."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import isnan
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, read_ring, where_true, write_ring
 from detectors.arrays.groups import group_count
@@ -22,8 +23,10 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 HISTORY_WINDOWS = 30
-# Each metric's word and its bit there. A word is a float64, so that it can be missing, and holds 52 bits.
-PRESENCE_BITS = {name: (number // 52, 1 << number % 52) for number, name in enumerate(METRICS)}
+# Hardware slowdown begins this far above a GPU's limit: 2 °C on an H100, 4 on an A100 and more on others.
+SLOWDOWN_OVER_LIMIT_C = 4
+# Each metric's word and its bit there. A word is a float64, so that it can be missing, and holds 53 bits.
+PRESENCE_BITS = {name: (number // 53, 1 << number % 53) for number, name in enumerate(METRICS)}
 PRESENCE_WORDS = 1 + max(word for word, _ in PRESENCE_BITS.values())
 
 
@@ -90,8 +93,7 @@ class NodeStatus(Columns):
     port_errors = Column(np.float64, np.nan)
 
 
-@dataclass(frozen=True)
-class Readings:
+class Readings(Struct, frozen=True, dict=True):
     """Means over the window unless named otherwise. Missing is NaN."""
 
     # The metrics that any GPU had.
@@ -187,6 +189,11 @@ class Readings:
         return np.where(np.isnan(self.busy_clock_mhz), middle_mhz, self.busy_clock_mhz)
 
     @cached_property
+    def activity_pct(self) -> Floats:
+        """The highest sign that the GPU moves memory or computes."""
+        return np.fmax(self.memory_activity_pct, np.fmax(self.dram_activity_pct, self.tensor_activity_pct))
+
+    @cached_property
     def pcie_traffic_mib_s(self) -> Floats:
         return self.pcie_tx_mib_s + self.pcie_rx_mib_s
 
@@ -208,9 +215,9 @@ class History(Columns):
     presence = Column(np.float64, np.nan, PRESENCE_WORDS * HISTORY_WINDOWS)
 
     def add(self, window: "Window") -> None:
-        for name, ring in self.arrays().items():
-            if ring is not self.presence:
-                window.write(ring, getattr(window.readings, name))
+        for name in self.declared:
+            if name != "presence":
+                window.write(self.column(name), getattr(window.readings, name))
         for word, bits in enumerate(window.readings.presence):
             window.write(nth_ring(self.presence, word), bits)
 
@@ -239,7 +246,7 @@ class Window:
     # Workloads' own counters, in the order in which they came.
     engines: Sequence[EngineReading] = ()
     # What each stage has worked out, by the stage's class.
-    results: Mapping[type, Any] = field(default_factory=dict)
+    results: dict[type, Any] = field(default_factory=dict)
 
     def of(self, stage: "type[Stage[_Result]]") -> _Result:
         result: _Result = self.results[stage]
@@ -255,20 +262,35 @@ class Window:
         return limit_in_force_w(self.readings.power_limit_w, self.node_status.model_limit_w)
 
     @cached_property
+    def temperature_margin_c(self) -> Floats:
+        """How far each GPU is below its own limit; NaN where that isn't known."""
+        now, limit_c = self.readings, self.node_status.model_limit_c
+        if self.has("slowdown_temperature_c"):
+            own_c = now.slowdown_temperature_c - SLOWDOWN_OVER_LIMIT_C
+            limit_c = np.where(np.isnan(own_c), limit_c, own_c)
+        return np.where(
+            np.isnan(now.temperature_margin_c), limit_c - now.temperature_c, now.temperature_margin_c
+        )
+
+    @cached_property
+    def allocated(self) -> Bools:
+        return self.placement.run >= 0
+
+    @cached_property
     def programs_memory_mib(self) -> Floats:
         """The least that was in use, without the driver's own."""
         return self.readings.memory_floor_mib - self.node_status.driver_memory_mib
 
     @cached_property
     def run_sizes(self) -> Floats:
-        return group_count(self.placement.run >= 0, self.placement.run)
+        return group_count(self.allocated, self.placement.run)
 
     def has_steady_power(self, span_s: float) -> Bools:
         """Whether each GPU's power has read exactly the same for that long, as a latched sensor's does."""
         now = self.readings
         steady: Bools = now.lowest_power_w == now.highest_power_w
         if len(slots := where_true(steady)):
-            cells = self.recent(self.history.power_w, slots)[:, -round(span_s / self.length_s) - 1 :]
+            cells = self.recent(self.history.power_w, slots, round(span_s / self.length_s) + 1)
             is_same = np.fmin.reduce(cells, axis=1) == np.fmax.reduce(cells, axis=1)
             steady[slots] = is_same & ~np.isnan(cells[:, : max(cells.shape[1] // 2, 1)]).all(axis=1)
         return steady
@@ -279,14 +301,19 @@ class Window:
     def write(self, ring: Floats, values: Floats) -> None:
         write_ring(ring, self.length_s * 1000, self.previous_end_ms, self.end_ms, values)
 
-    def recent(self, ring: Floats, slots: Ints) -> Floats:
-        return read_ring(ring, self.length_s * 1000, self.end_ms, slots)
+    def recent(self, ring: Floats, slots: Ints, windows: int = HISTORY_WINDOWS) -> Floats:
+        """Those slots' last cells, oldest first."""
+        return read_ring(ring, self.length_s * 1000, self.end_ms, slots, windows)
+
+    def ends_period(self, period_s: int) -> bool:
+        """Whether a multiple of `period_s` has come since the last window, by the log's time."""
+        return self.end_ms // (1000 * period_s) > self.previous_end_ms // (1000 * period_s)
 
     def series(self, name: str, unit: str, ring: Floats, slots: Ints, step_s: int | None = None) -> Series:
         """The median of those slots' rows in a ring."""
         step_s = step_s or self.length_s
         rows = np.sort(read_ring(ring, step_s * 1000, self.end_ms, slots), axis=0)
-        middle = np.count_nonzero(~np.isnan(rows), axis=0) // 2
+        middle = np.add.reduce(rows == rows) // 2
         medians = rows[middle, np.arange(rows.shape[1])].tolist()
         values = tuple(None if isnan(value) else round(value, 1) for value in medians)
         return Series(name, unit, to_datetime(self.end_ms), step_s, values)

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from detectors.arrays.columns import Bools, Ints
+from detectors.arrays.columns import Bools, Floats, Ints
 from detectors.arrays.state import Section, nest, unnest
 from detectors.base import Detector
 from detectors.baselines.table import Baselines
@@ -42,6 +42,10 @@ class WindowDetector(Detector):
     also_reads: ClassVar[tuple[str, ...]] = ()
     # Whether a severity in the settings also applies to what would otherwise stay at `info`.
     info_can_be_raised: ClassVar[bool] = False
+    # It is evaluated at multiples of this, by the log's time, and only `follow`s the windows between.
+    every_s: ClassVar[int] = 0
+    # Whether it learns baselines. Others read those, so it is evaluated even where it is turned off.
+    learns: ClassVar[bool] = False
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
@@ -50,10 +54,28 @@ class WindowDetector(Detector):
         self.verdicts: Verdicts | None = None
         # Two detectors may share a kind, so a subject says whose it is.
         self._prefix = f"{self.name()}:"
+        self._section = self.section()
+        self._is_wanted = self.learns or not cluster.overrides.is_off_everywhere(self._section)
 
     @classmethod
     def lists_faults(cls, incident: Incident) -> bool:
         return cls.faults_by is not None
+
+    def has_inputs(self, window: Window) -> bool:
+        """A window in which no GPU has what it `needs` is skipped, which leaves all of them unknown."""
+        return not any(map(window.readings.metrics.isdisjoint, self.needs))
+
+    def follow(self, window: Window) -> None:
+        """Takes what it needs from each window, where `every_s` keeps `evaluate` from seeing them all."""
+
+    def _takes_turn(self, window: Window) -> bool:
+        """Whether this window is to be evaluated."""
+        if not (self._is_wanted and self.has_inputs(window)):
+            return False
+        if not self.every_s:
+            return True
+        self.follow(window)
+        return window.ends_period(self.every_s)
 
     @abstractmethod
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
@@ -68,7 +90,11 @@ class WindowDetector(Detector):
 
     def is_quiet(self, suspect: Bools) -> bool:
         """No verdict could change anything, as in most windows, so `evaluate` may stop after learning."""
-        return not (np.count_nonzero(self._pending.suspected_s) or np.count_nonzero(suspect))
+        return self.is_calm() and not np.count_nonzero(suspect)
+
+    def is_calm(self) -> bool:
+        """Whether no GPU is in its pending period or firing, as of the last window."""
+        return not np.count_nonzero(self._pending.suspected_s)
 
     def is_suspected(self) -> Bools:
         """The GPUs that are in their pending period or firing, as of the last window."""
@@ -123,10 +149,10 @@ class WindowDetector(Detector):
         return not self.members(incident.subject.removeprefix(self._prefix))
 
     def observe(self, event: Event) -> Sequence[Finding]:
+        if isinstance(event, WindowClosed):
+            ended = self._attach(event.at_ms) if event.refresh else []
+            return ended + self._on_window(event)
         match event:
-            case WindowClosed():
-                ended = self._attach(event.at_ms) if event.refresh else []
-                return [*ended, *self._on_window(event)]
             case GpusReleased() if self.scope == "run" or event.reason != "run_ended":
                 return self._release(event)
             case NodeRemoved() if self.scope == "node":
@@ -145,9 +171,11 @@ class WindowDetector(Detector):
     def _on_window(self, event: WindowClosed) -> list[Finding]:
         """Looks at the subjects in which something moved, or on a refresh at all that are in trouble."""
         cluster, window = self.cluster, event.window
-        verdicts = self.evaluate(window, cluster.overrides.settings_by_gpu(self.section()), cluster.baselines)
+        self.verdicts = None
+        if not self._takes_turn(window):
+            return []
+        verdicts = self.evaluate(window, cluster.overrides.settings_by_gpu(self._section), cluster.baselines)
         if verdicts is None:
-            self.verdicts = None
             return []
         verdicts = for_sparse_samples(self._with_severity_settings(verdicts), window.node_status.interval_ms)
         self.verdicts = verdicts
@@ -157,11 +185,14 @@ class WindowDetector(Detector):
         subjects = self._subjects_of(map(cluster.gpu, moved))
         unmuted = cluster.unmuted_subjects(self.kind)
         subjects.update(each.removeprefix(self._prefix) for each in unmuted if each.startswith(self._prefix))
-        found = (self._review(subject, moved, verdicts, event) for subject in sorted(subjects))
+        if not subjects:
+            return []
+        lasted_s = (window.end_ms - self._pending.since_ms) / 1000
+        found = (self._review(subject, moved, verdicts, event, lasted_s) for subject in sorted(subjects))
         return list(filter(None, found))
 
     def _with_severity_settings(self, verdicts: Verdicts) -> Verdicts:
-        overrides, section = self.cluster.overrides, self.section()
+        overrides, section = self.cluster.overrides, self._section
         if not overrides.sets_severity(section):
             return verdicts
         levels = np.where(overrides.with_severity(section, "off"), UNKNOWN, verdicts.levels)
@@ -191,7 +222,7 @@ class WindowDetector(Detector):
         return [ref for ref in incident.faulty_gpus if not (find_gpu(node, ref) or is_replaced(node, ref))]
 
     def _review(
-        self, subject: str, moved: set[int], verdicts: Verdicts, event: WindowClosed
+        self, subject: str, moved: set[int], verdicts: Verdicts, event: WindowClosed, lasted_s: Floats
     ) -> Finding | None:
         pending, members, incident = self._pending, self.members(subject), self._incident(subject)
         firing = self._firing(members)
@@ -224,7 +255,7 @@ class WindowDetector(Detector):
         was_named = incident and any(gpu.is_named for gpu in incident.gpus)
         if not suspects or (was_named and not all(gpu.ref.is_named for gpu in suspects)):
             return figures
-        return self._describe(figures, suspects, members, incident, verdicts, event)
+        return self._describe(figures, suspects, members, incident, verdicts, event, lasted_s)
 
     def _describe(
         self,
@@ -234,6 +265,7 @@ class WindowDetector(Detector):
         incident: Incident | None,
         verdicts: Verdicts,
         event: WindowClosed,
+        lasted_s: Floats,
     ) -> Firing:
         cluster, pending, window = self.cluster, self._pending, event.window
         slots, allocation = np.array([gpu.slot for gpu in suspects]), self._only_allocation(suspects)
@@ -243,7 +275,7 @@ class WindowDetector(Detector):
             self._released(members, int(pending.since_ms[slots].min())),
             allocation.job if allocation else "",
             pending.suspected_s,
-            (window.end_ms - pending.since_ms) / 1000,
+            lasted_s,
             pending.sums,
             cluster.notes(suspects[0].node, event.at_ms),
             vendor_of(suspects[0].model),
@@ -383,7 +415,7 @@ class WindowDetector(Detector):
         """Ties an incident that our state doesn't know to its GPUs, so that only evidence ends it."""
         members, pending, by_run = self.members(subject), self._pending, self.scope == "run"
         all_slots = [gpu.slot for gpu in members]
-        is_off = members and self.cluster.overrides.with_severity(self.section(), "off")[all_slots].all()
+        is_off = members and self.cluster.overrides.with_severity(self._section, "off")[all_slots].all()
         if is_off or self.is_outdated(incident):
             pending.reset(all_slots)
             return "superseded"

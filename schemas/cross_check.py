@@ -62,11 +62,13 @@ def cross_check(metrics: tuple[str, ...], cells: Floats, model_limit_w: Floats |
     limit_w = limit_in_force_w(read["power_limit_w"], model_limit_w)
     power_w = believable_power_w(read["power_w"], limit_w)
     reads_idle, reads_busy = utilization_pct <= IDLE_UTILIZATION_PCT, utilization_pct >= _BUSY_PCT
+    raised_w = most_idle_power_w(limit_w)
+    raised = power_w >= raised_w
 
-    if np.count_nonzero(reads_busy):
-        np.putmask(utilization_pct, reads_busy & _is_at_rest(read, power_w, limit_w), 0)
+    if np.count_nonzero(doubted := reads_busy & ~raised):
+        np.putmask(utilization_pct, doubted & _is_at_rest(read, power_w, limit_w, raised_w), 0)
     if np.count_nonzero(reads_idle):
-        _correct_idle(read, reads_idle, power_w, limit_w)
+        _correct_idle(read, reads_idle, power_w, limit_w, raised)
     video_pct = np.fmax(read["encoder_pct"], read["decoder_pct"])
     if np.count_nonzero(transcodes := video_pct >= _CLEAR_ACTIVITY_PCT):
         np.fmax(utilization_pct, video_pct, out=utilization_pct, where=transcodes)
@@ -100,25 +102,25 @@ def _other_utilization_pct(read: dict[str, Floats]) -> Floats:
     return highest
 
 
-def _is_at_rest(read: dict[str, Floats], power_w: Floats, limit_w: Floats) -> Bools:
-    """Whether two other readings say that no kernel runs, and none says that one does."""
+def _is_at_rest(read: dict[str, Floats], power_w: Floats, limit_w: Floats, raised_w: Floats) -> Bools:
+    """Whether two other readings say that no kernel runs, and no measure of activity says that one does."""
     memory_pct, other_pct = read["memory_activity_pct"], _other_utilization_pct(read)
-    raised_w = most_idle_power_w(limit_w)
     low, still = power_w < LOW_POWER * limit_w, memory_pct < _NO_ACTIVITY_PCT
     says_rest = (
         ((other_pct < _NO_ACTIVITY_PCT) & (low | still))
         | ((read["memory_used_mib"] < EMPTY_MIB) & (power_w < raised_w))
         | ((read["sm_clock_mhz"] <= _PARKED_CLOCK_MHZ) & low & still)
     )
-    says_work = (memory_pct > IDLE_UTILIZATION_PCT) | (other_pct >= _NO_ACTIVITY_PCT) | (power_w >= raised_w)
+    says_work = (memory_pct > IDLE_UTILIZATION_PCT) | (other_pct >= _NO_ACTIVITY_PCT)
     at_rest: Bools = says_rest & ~says_work
     return at_rest
 
 
-def _correct_idle(read: dict[str, Floats], reads_idle: Bools, power_w: Floats, limit_w: Floats) -> None:
+def _correct_idle(
+    read: dict[str, Floats], reads_idle: Bools, power_w: Floats, limit_w: Floats, raised: Bools
+) -> None:
     # Profiling counters are means over half a minute, so in bursty work they differ from a true 0 as well.
     # Power and memory activity are of the same moment as utilisation, and so they settle it.
-    raised = power_w >= most_idle_power_w(limit_w)
     traffic, other_pct = read["memory_activity_pct"] >= _CLEAR_ACTIVITY_PCT, _other_utilization_pct(read)
     is_replaced = (other_pct >= _CLEAR_ACTIVITY_PCT) & (raised | traffic)
     is_replaced |= (other_pct >= _BUSY_PCT) & np.isnan(power_w + limit_w)

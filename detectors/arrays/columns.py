@@ -24,8 +24,10 @@ class Column(Generic[_Scalar]):
         self.cell_shape = () if width is None else (width,)
 
     def __get__(self, instance: object, owner: type) -> NDArray[_Scalar]:
-        # The instance's own array shadows this, which is here to give the attribute its type.
-        raise AttributeError("a column exists only after Columns.__init__")
+        """Runs only on first use, since the instance's own array then shadows this."""
+        if not isinstance(instance, Columns):
+            raise AttributeError("a column exists only in a Columns object")
+        return instance.column(next(name for name, each in instance.declared.items() if each is self))
 
     def __set_name__(self, owner: type["Columns"], name: str) -> None:
         owner.declared = {**owner.declared, name: self}
@@ -37,39 +39,58 @@ class Column(Generic[_Scalar]):
 
 
 class Columns:
+    """An array is made on first use, so what a cluster never needs costs it neither memory nor time."""
+
     declared: Mapping[str, Column[Any]] = {}
 
     def __init__(self) -> None:
         self.capacity = 0
-        vars(self).update({name: column.blank(0) for name, column in self.declared.items()})
+        self._made: dict[str, NDArray[Any]] = {}
+
+    def column(self, name: str) -> NDArray[Any]:
+        if name not in self._made:
+            self._put(name, self.declared[name].blank(self.capacity))
+        return self._made[name]
+
+    def _put(self, name: str, array: NDArray[Any]) -> None:
+        self._made[name] = array
+        setattr(self, name, array)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        return {name: vars(self)[name] for name in self.declared}
+        return {name: self.column(name) for name in self.declared}
 
     def grow(self, capacity: int) -> None:
         if capacity > self.capacity:
-            for name, array in self.arrays().items():
-                vars(self)[name] = grown = self.declared[name].blank(capacity)
+            for name, array in self._made.items():
+                self._put(name, grown := self.declared[name].blank(capacity))
                 grown[: len(array)] = array
             self.capacity = capacity
 
     def reset(self, slots: Ints | list[int] | slice) -> None:
-        own, index = vars(self), index_of(slots) if isinstance(slots, list) else slots
-        for name, column in self.declared.items():
-            own[name][index] = column.fill
+        index = index_of(slots) if isinstance(slots, list) else slots
+        for name, array in self._made.items():
+            array[index] = self.declared[name].fill
 
     def save(self) -> Section:
-        return self.arrays()
+        """A column that was never used has no rows."""
+        made = self._made
+        return {name: made[name] if name in made else each.blank(0) for name, each in self.declared.items()}
 
     def fits(self, saved: Section) -> bool:
         return all(
-            name in saved and (saved[name].shape, saved[name].dtype) == (array.shape, array.dtype)
-            for name, array in self.arrays().items()
+            name in saved
+            and saved[name].shape in ((self.capacity, *each.cell_shape), (0, *each.cell_shape))
+            and saved[name].dtype.kind == np.dtype(each.dtype).kind
+            for name, each in self.declared.items()
         )
 
     def restore(self, saved: Section) -> bool:
         if fits := self.fits(saved):
-            vars(self).update({name: saved[name] for name in self.declared})
+            for name, each in self.declared.items():
+                if len(saved[name]):
+                    self._put(name, saved[name].astype(each.dtype, copy=False))
+                elif name in self._made:
+                    self._made[name][:] = each.fill
         return fits
 
 
@@ -94,13 +115,16 @@ def write_ring(ring: Floats, step_ms: int, previous_ms: int, now_ms: int, values
     """Keep each slot's minimum for the step that ends at or after `now_ms`. Skipped steps are missing."""
     width = ring.shape[1]
     previous, current = (previous_ms - 1) // step_ms, (now_ms - 1) // step_ms
-    for step in range(max(previous + 1, current - width + 1), current):
-        ring[:, step % width] = np.nan
+    if previous < current - 1:
+        ring[:, np.arange(max(previous + 1, current - width + 1), current) % width] = np.nan
     ring[:, current % width] = values if previous < current else np.fmin(ring[:, current % width], values)
 
 
-def read_ring(ring: Floats, step_ms: int, now_ms: int, slots: Ints) -> Floats:
-    """Those slots' cells, oldest first."""
-    split = ((now_ms - 1) // step_ms + 1) % ring.shape[1]
-    rows = ring[slots]
-    return np.concatenate([rows[:, split:], rows[:, :split]], axis=1)
+def read_ring(ring: Floats, step_ms: int, now_ms: int, slots: Ints, most: int | None = None) -> Floats:
+    """Those slots' cells, oldest first, or only the `most` newest."""
+    width = ring.shape[1]
+    end = ((now_ms - 1) // step_ms + 1) % width
+    start = end - min(most or width, width)
+    if start >= 0:
+        return ring[slots, start:end]
+    return np.concatenate([ring[slots, start:], ring[slots, :end]], axis=1)

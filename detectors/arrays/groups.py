@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from detectors.arrays.columns import Bools, Floats, Ints
+from detectors.arrays.columns import Bools, Floats, Ints, where_true
 
 # From about here, two of numpy's vectorised sorts beat its one sort by two keys.
 _MANY_GPUS = 400
@@ -49,7 +49,7 @@ class GroupStats:
 
 def _bins(groups: Ints) -> Ints:
     """Bin 0 is for GPUs in no group."""
-    bins: Ints = groups.astype(np.intp) + 1
+    bins: Ints = np.add(groups, 1, dtype=np.intp)
     return bins
 
 
@@ -82,6 +82,15 @@ def group_highest(values: Floats, groups: Ints) -> Floats:
     np.maximum.at(highest, bins, values)
     highest[0] = 0
     return highest[bins]
+
+
+def is_below_median(values: Floats, groups: Ints, share: float) -> Bools:
+    """Under that share of its group's upper median. Only groups in which that is possible are sorted."""
+    below: Bools = values < share * group_highest(np.fmax(values, 0), groups)
+    if np.count_nonzero(below):
+        slots = where_true(group_count(below, groups) > 0)
+        below[slots] = values[slots] < share * GroupStats(values[slots], groups[slots]).upper_median
+    return below
 
 
 def share_of_job_loss(slowdown: Floats, suspect: Bools, groups: Ints) -> Floats:

@@ -24,13 +24,16 @@ class PeriodSums:
         self._capacity = 0
         # By figure, a row for each slot: its time-weighted sum, and the seconds in that.
         self._sums: dict[str, Floats] = {}
+        # Worked out once for all the incidents that are described before the sums change.
+        self._means: dict[str, Floats] = {}
 
     def grow(self, capacity: int) -> None:
         if (added := capacity - self._capacity) > 0:
             self._sums = {name: np.pad(sums, ((0, added), (0, 0))) for name, sums in self._sums.items()}
-            self._capacity = capacity
+            self._capacity, self._means = capacity, {}
 
     def reset(self, slots: Ints | list[int] | slice) -> None:
+        self._means.clear()
         for sums in self._sums.values():
             sums[slots] = 0
 
@@ -38,14 +41,15 @@ class PeriodSums:
         return self._sums
 
     def restore(self, saved: Section) -> None:
-        self._sums = dict(saved)
+        self._sums, self._means = dict(saved), {}
 
     def add(self, slots: Ints, figures: Figures, covered_s: Floats) -> None:
+        seconds = covered_s[slots]
         for name, figure in figures.items():
             if isinstance(figure, Weighted):
-                self._add(name, slots, figure.values[slots], covered_s[slots] * figure.shares[slots])
+                self._add(name, slots, figure.values[slots], seconds * figure.shares[slots])
             else:
-                self._add(name, slots, figure[slots], covered_s[slots])
+                self._add(name, slots, figure[slots], seconds)
 
     def recall(self, slots: list[int], means: Mapping[str, float], lasted_s: float) -> None:
         """Starts from the means that an open incident reports."""
@@ -54,18 +58,20 @@ class PeriodSums:
             self._add(name, np.array(slots, np.intp), np.full(len(slots), mean), lasted_s)
 
     def mean(self, name: str, slots: Ints) -> float:
-        total, seconds = self._sums[name][slots].sum(axis=0).tolist()
+        total, seconds = np.add.reduce(self._sums[name].take(slots, axis=0)).tolist()
         return float(total / seconds) if seconds else np.nan
 
     def means(self, name: str) -> Floats:
-        totals, seconds = self._sums[name].T
-        means: Floats = totals / np.where(seconds, seconds, np.nan)
-        return means
+        if name not in self._means:
+            totals, seconds = self._sums[name].T
+            self._means[name] = totals / np.where(seconds, seconds, np.nan)
+        return self._means[name]
 
     def _add(self, name: str, slots: Ints, values: Floats, seconds: Floats | float) -> None:
         if name not in self._sums:
             self._sums[name] = np.zeros((self._capacity, 2))
         sums, weighted = self._sums[name], values * seconds
         known = np.isfinite(weighted)
-        sums[slots, 0] += np.where(known, weighted, 0)
-        sums[slots, 1] += np.where(known, seconds, 0)
+        self._means.pop(name, None)
+        sums[:, 0][slots] += np.where(known, weighted, 0)
+        sums[:, 1][slots] += np.where(known, seconds, 0)

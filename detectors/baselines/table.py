@@ -1,7 +1,7 @@
 """The learned baseline of each workload, and of each class of workload, on each GPU model."""
 
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from enum import IntEnum
@@ -55,6 +55,7 @@ class Quantity(IntEnum):
 
 # These are also learned for each hour of a weekday and of a weekend day.
 SEASONAL = tuple(Quantity)[:4]
+WHEN_BUSY = (Quantity.busy_clock_mhz, Quantity.busy_power_w, Quantity.power_limit_w)
 _NAMES = [quantity.name for quantity in Quantity]
 
 
@@ -68,6 +69,29 @@ def hour_of(time_ms: int) -> int:
     return 24 * bool(is_weekend(time_ms)) + time_ms // HOUR_MS % 24
 
 
+def _move_means(
+    mean: Floats,
+    deviation: Floats,
+    learned_s: Floats,
+    keys: Ints,
+    values: Floats,
+    covered_s: Floats,
+    memory_s: float,
+) -> None:
+    """Moves each key's mean towards the mean of its values. A big job learns no faster for it."""
+    counts = np.bincount(keys)
+    own = where_true(counts > 0)
+    counts = counts[own]
+    distance = np.abs(values - mean[keys]) * (learned_s[keys] > 0)
+    observed, apart, seconds = [
+        np.bincount(keys, each)[own] / counts for each in (values, distance, covered_s)
+    ]
+    learned_s[own] = total_s = np.minimum(learned_s[own] + seconds, memory_s)
+    weight = seconds / np.maximum(total_s, 1e-3)
+    mean[own] += weight * (observed - mean[own])
+    deviation[own] += weight * (apart - deviation[own])
+
+
 class RunningMeans(Columns):
     """Running means that turn into exponentially weighted ones once they have `memory_s` behind them."""
 
@@ -76,23 +100,19 @@ class RunningMeans(Columns):
     learned_s: Floats
 
     def learn(self, cell: int, owners: Ints, values: Floats, covered_s: Floats, memory_s: float) -> None:
-        """Move each owner towards the mean of its values. A big job learns no faster for it."""
-        mean, deviation, learned_s = self.mean[:, cell], self.deviation[:, cell], self.learned_s[:, cell]
-        counts = np.bincount(owners)
-        slots = counts.nonzero()[0]
-        counts = counts[slots]
-        distance = np.abs(values - mean[owners]) * (learned_s[owners] > 0)
-        observed, apart, seconds = [
-            np.bincount(owners, each)[slots] / counts for each in (values, distance, covered_s)
-        ]
-        learned_s[slots] = total_s = np.minimum(learned_s[slots] + seconds, memory_s)
-        weight = seconds / np.maximum(total_s, 1e-3)
-        mean[slots] += weight * (observed - mean[slots])
-        deviation[slots] += weight * (apart - deviation[slots])
+        columns = self.mean[:, cell], self.deviation[:, cell], self.learned_s[:, cell]
+        _move_means(*columns, owners, values, covered_s, memory_s)
 
-    def trusted(self, cell: int, owners: Ints, after_s: float) -> Floats:
-        """Each owner's mean; NaN where less than `after_s` has been seen."""
-        return np.where(self.learned_s[:, cell] >= after_s, self.mean[:, cell], np.nan).take(owners)
+    def learn_each(
+        self, cells: Ints, owners: Ints, values: Floats, covered_s: Floats, memory_s: float
+    ) -> None:
+        """Each value has a cell of its own. Several quantities then cost hardly more than one."""
+        columns = self.mean.reshape(-1), self.deviation.reshape(-1), self.learned_s.reshape(-1)
+        _move_means(*columns, owners * self.mean.shape[1] + cells, values, covered_s, memory_s)
+
+    def trusted(self, cells: int | slice, owners: Ints, after_s: float) -> Floats:
+        """Each owner's means; NaN where less than `after_s` has been seen."""
+        return np.where(self.learned_s[:, cells] >= after_s, self.mean[:, cells], np.nan).take(owners, axis=0)
 
     def put(self, slot: int, cell: int, level: Level) -> None:
         self.mean[slot, cell], self.learned_s[slot, cell] = level.mean, level.learned_s
@@ -172,6 +192,10 @@ class Baselines(Columns):
         """Each GPU's baseline; NaN where too little has been seen."""
         return self.all_day.trusted(int(quantity), owners, after_s)
 
+    def expected_when_busy(self, owners: Ints) -> Floats:
+        """A row for each of `WHEN_BUSY`."""
+        return self.all_day.trusted(slice(WHEN_BUSY[0], WHEN_BUSY[-1] + 1), owners, _TRUSTED_AFTER_S).T
+
     def of_rule(self, rule: str, metric: str, owners: Ints) -> Floats:
         return self._rule_means(rule + _RULE_SEPARATOR + metric).trusted(0, owners, _TRUSTED_BY_RULES_AFTER_S)
 
@@ -193,11 +217,16 @@ class Baselines(Columns):
         return self._of_rules[key]
 
     def learn(
-        self, quantity: Quantity, owners: Ints, values: Floats, covered_s: Floats, healthy: Bools
+        self, quantities: Sequence[Quantity], owners: Ints, values: Floats, covered_s: Floats, healthy: Bools
     ) -> None:
-        if len(gpus := where_true(healthy & (owners >= 0) & ~np.isnan(values))):
-            self.all_day.learn(
-                int(quantity), owners[gpus].astype(np.intp), values[gpus], covered_s[gpus], _MEMORY_S
+        """`values` has a row for each of `quantities`, which are consecutive."""
+        if not np.count_nonzero(learns := healthy & (owners >= 0)):
+            return
+        rows, gpus = (known := learns & (values == values)).nonzero()
+        if len(gpus):
+            owners = owners[gpus].astype(np.intp)
+            self.all_day.learn_each(
+                rows + int(quantities[0]), owners, values[known], covered_s[gpus], _MEMORY_S
             )
 
     def learn_hour(
@@ -247,6 +276,8 @@ class Baselines(Columns):
             for key, slot in self._slots.of.items()
             if stale[slot] or (not is_in_use[slot] and key[0].startswith(UNNAMED))
         }
+        if not gone:
+            return
         for key in gone:
             self._slots.release(key)
         for columns in (self, self.all_day, self.hourly, *self._of_rules.values()):

@@ -105,12 +105,12 @@ def has_frozen_power(window: Window) -> Bools:
 def is_stuck(window: Window, top_clock_mhz: Floats, steady_clock: Bools) -> Bools:
     """Under full load at a clock so low that it needs no peers, baseline or clock reason to show."""
     now = window.readings
-    limit_w = limit_in_force_w(now.power_limit_w, window.node_status.assumed_limit_w)
     share_of_top = now.busy_clock_mhz / top_clock_mhz
     near_idle = now.highest_clock_mhz <= _IDLE_CLOCK_MHZ
     low = (near_idle | (share_of_top <= HALVED)) & (now.utilization_pct >= FULL_LOAD_PCT) & now.working
     if not np.count_nonzero(low):
         return low
+    limit_w = limit_in_force_w(now.power_limit_w, window.node_status.assumed_limit_w)
     # Utilisation can latch at 100% on an idle GPU, whose clock is then low with good reason.
     activity_pct = np.fmax(np.fmax(now.memory_activity_pct, now.dram_activity_pct), now.sm_activity_pct)
     held_back = np.fmax(np.fmax(now.power_cap_share, now.thermal_share), now.hardware_slowdown_share) > 0

@@ -130,11 +130,12 @@ class FabricErrors(CutShortDetector):
         cut_short: Bools = self.is_shown & _PASSES[self.cause] & ~self.was_sound
         return cut_short
 
+    def has_inputs(self, window: Window) -> bool:
+        return self._has_ended or super().has_inputs(window)
+
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         if self._has_ended:
             return self._verdicts_at_end(window, settings)
-        if not window.has(*_METRICS):
-            return None
         now = window.readings
         causes = self._read_causes(window)
         suspect = causes > 0

@@ -46,16 +46,17 @@ class GpusUnadvertised(WindowDetector):
     faults_by = "node"
     scope = "node"
 
+    def has_inputs(self, window: Window) -> bool:
+        return bool(np.count_nonzero(window.node_status.ready))
+
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         now, node_status = window.readings, window.node_status
-        if not np.count_nonzero(node_status.ready):
-            return None
         read = now.was_read
         present = group_count(read, node_status.node)
         if self.is_quiet(read & ~(present <= node_status.advertised)):
             return None
         # With DRA no node offers any, so a node that names none is at fault only if its like do.
-        unused = group_count(window.placement.run >= 0, node_status.node) == 0
+        unused = group_count(window.allocated, node_status.node) == 0
         expected = unused & (group_count(node_status.advertised > 0, node_status.pool) > 0)
         missing = present - np.where(np.isnan(node_status.advertised) & expected, 0, node_status.advertised)
         evaluated = read & node_status.ready & ~np.isnan(missing)

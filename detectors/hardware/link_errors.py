@@ -122,7 +122,7 @@ class LinkErrors(WindowDetector):
     fits_eight_lanes = Column(np.bool_)
     best_speed = Column(np.float32, np.nan)
     best_links = Column(np.float32, np.nan)
-    new_errors = Column(np.float64, np.nan, HISTORY_WINDOWS)
+    new_errors = Column(np.float32, np.nan, HISTORY_WINDOWS)
     cause = Column(np.int8)
 
     def recall(self, slots: list[int], incident: Incident) -> None:
@@ -133,10 +133,11 @@ class LinkErrors(WindowDetector):
         if incident.severity is not Severity.INFO:
             self.best_width[slots] = incident.facts.get("max_pcie_width", np.nan)
 
+    def has_inputs(self, window: Window) -> bool:
+        return super().has_inputs(window) or bool(np.count_nonzero(window.node_status.bad_ports >= 0))
+
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         now, node_status = window.readings, window.node_status
-        if not window.has(*_METRICS) and np.isnan(node_status.bad_ports).all():
-            return None
         counts, risen = self._count(window)
         per_min = self.recent * 60 / _RATE_MEMORY_S * (self.quiet_s < _ONGOING_S)
         flapping = (self.recent >= _FADED_FLAPS * settings.flaps[:, None]) & (

@@ -133,7 +133,7 @@ class MemoryErrors(WindowDetector):
     recent_corrected = Column(np.float64)
     storm_errors = Column(np.float64)
     storm_s = Column(np.float64)
-    new_errors = Column(np.float64, np.nan, HISTORY_WINDOWS)
+    new_errors = Column(np.float32, np.nan, HISTORY_WINDOWS)
     worst = Column(np.int8)
     was_sound = Column(np.bool_)
 
@@ -163,9 +163,10 @@ class MemoryErrors(WindowDetector):
             self.new_uncorrected[slots[has_no_other]] = 0
         return super().observe(event)
 
+    def has_inputs(self, window: Window) -> bool:
+        return super().has_inputs(window) or bool(np.count_nonzero(self.deferred_uncorrected))
+
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not (window.has(*_METRICS) or np.count_nonzero(self.deferred_uncorrected)):
-            return None
         now = window.readings
         count, uncorrected = self._count_uncorrected(window)
         corrected = rise(now.ecc_corrected, self.last_corrected)

@@ -75,8 +75,6 @@ class NeedsRecovery(CutShortDetector):
     is_waiting = Column(np.bool_)
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not window.has("recovery_action"):
-            return None
         now = window.readings
         suspect, sound = now.recovery_action > 0, now.recovery_action == 0
         self.was_sound[sound] = True

@@ -65,20 +65,17 @@ class NodeSilent(WindowDetector):
         node_status = window.node_status
         # When the whole log was silent, or a source is, no one node's silence means anything.
         gap_ms = window.end_ms - window.length_s * 1000 - window.previous_end_ms
-        restarted = gap_ms > np.maximum(_LOG_GAP_MS, 2 * node_status.interval_ms)
-        self.excused_ms[restarted | node_status.source_down] = window.end_ms
+        if gap_ms > _LOG_GAP_MS:
+            self.excused_ms[gap_ms > 2 * node_status.interval_ms] = window.end_ms
+        self.excused_ms[node_status.source_down] = window.end_ms
         # A collector that can't reach its exporter still sends, but has no readings.
-        np.fmax(
-            self.excused_ms,
-            np.where(node_status.exporter_down, np.nan, node_status.heard_ms),
-            out=self.excused_ms,
-        )
+        np.fmax(self.excused_ms, node_status.heard_ms, out=self.excused_ms, where=~node_status.exporter_down)
         self.excused_ms[node_status.exporter_down & np.isnan(self.excused_ms)] = window.end_ms
         silent_s = (window.end_ms - self.excused_ms) / 1000
         if self.is_quiet(silent_s >= np.minimum(settings.hold_s, settings.unused_hold_s)):
             return None
 
-        in_use = group_count(window.placement.run >= 0, node_status.node) > 0
+        in_use = group_count(window.allocated, node_status.node) > 0
         hold_s = np.where(in_use, settings.hold_s, settings.unused_hold_s)
         suspect = silent_s >= np.maximum(hold_s, _MISSED_SAMPLES * node_status.interval_ms / 1000)
         # A collector that says goodbye was stopped on purpose, which matters only if its node stays up.

@@ -19,15 +19,13 @@ from detectors.verdicts import (
     Verdicts,
     verdict_levels,
 )
-from detectors.window import HISTORY_WINDOWS, Window
+from detectors.window import HISTORY_WINDOWS, SLOWDOWN_OVER_LIMIT_C, Window
 from detectors.windowed import WindowDetector
 from schemas.incidents import Incident
 from schemas.text import duration
 
 # A cooling failure shows as this on some nodes, and as thermal throttling on others.
 HEAT = "heat"
-# Hardware slowdown begins this far above that limit: 2 °C on an H100, 4 on an A100 and more on others.
-_SLOWDOWN_OVER_LIMIT_C = 4
 _COOLED_C = 3
 # Within this, one sentence holds for two hot GPUs.
 _SAME_HEAT_C = 2
@@ -38,17 +36,6 @@ _CLIMB_FROM_C, _MIN_CLIMB_C = 10, 2
 _STEADY_POWER = 0.05
 # A checkpoint or an evaluation lets a GPU cool off, which says nothing about its cooling.
 _LONGEST_REST_S = 600
-
-
-def margin_c(window: Window) -> Floats:
-    """How far each GPU is below its own limit; NaN where that isn't known."""
-    now = window.readings
-    limit_c = np.where(
-        np.isnan(now.slowdown_temperature_c),
-        window.node_status.model_limit_c,
-        now.slowdown_temperature_c - _SLOWDOWN_OVER_LIMIT_C,
-    )
-    return np.where(np.isnan(now.temperature_margin_c), limit_c - now.temperature_c, now.temperature_margin_c)
 
 
 @dataclass(frozen=True)
@@ -93,30 +80,27 @@ class Overheating(WindowDetector):
         return HEAT
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not window.has("temperature_c"):
-            return None
-        now, own_c = window.readings, margin_c(window)
+        now, own_c = window.readings, window.temperature_margin_c
         core_c = np.where(np.isnan(own_c), settings.fallback_limit_c - now.temperature_c, own_c)
         heat = _Heat(
             core_c, settings.memory_limit_c - now.memory_temperature_c, np.zeros(self.capacity, bool)
         )
         if len(near := where_true(core_c <= _CLIMB_FROM_C)):
             heat.climbing[near] = _is_climbing(window, near, core_c[near])
-        least_c = np.where(
-            np.isnan(core_c + now.temperature_c), np.nan, np.fmin(core_c, heat.memory_margin_c)
-        )
+        # Adding zero times a reading keeps a missing one missing.
+        least_c = np.fmin(core_c, heat.memory_margin_c) + 0 * now.temperature_c
         hot = least_c <= settings.min_margin_c + _ROUNDING_C
-        self.hot_power_w[hot] = now.power_w[hot]
-        self.since_hot_s[:] = np.where(hot, 0, self.since_hot_s + now.covered_s)
+        self.since_hot_s[:] += now.covered_s
         if self.is_quiet(hot | heat.climbing):
             return None
+        self.hot_power_w[hot], self.since_hot_s[hot] = now.power_w[hot], 0
         resting = (now.power_w < (1 - _STEADY_POWER) * self.hot_power_w) & (
             self.since_hot_s <= _LONGEST_REST_S
         )
         return Verdicts(
             verdict_levels(
                 hot | heat.climbing,
-                np.where(own_c <= -_SLOWDOWN_OVER_LIMIT_C, CRITICAL, WARNING),
+                np.where(own_c <= -SLOWDOWN_OVER_LIMIT_C, CRITICAL, WARNING),
                 (least_c >= settings.min_margin_c + _COOLED_C) & ~resting,
             ),
             now.covered_s,
@@ -142,18 +126,18 @@ def _is_climbing(window: Window, slots: Ints, left_c: Floats) -> Bools:
 
 def _explain(window: Window, settings: GpuSettings, heat: _Heat, case: Case) -> Explanation:
     now = window.readings
-    slot, gpu = case.worst(-np.fmin(heat.core_margin_c, heat.memory_margin_c))
+    slot, gpu = case.worst(-np.fmin(heat.core_margin_c, heat.memory_margin_c)[case.slots])
     hot_within_c = settings.min_margin_c + _ROUNDING_C
     each_in_memory = heat.memory_margin_c < np.minimum(heat.core_margin_c, hot_within_c + 1e-6)
     in_memory = bool(each_in_memory[slot])
     metric = "memory_temperature_c" if in_memory else "temperature_c"
     last_c, left_c = getattr(now, metric)[slot], heat.memory_margin_c if in_memory else heat.core_margin_c
     limit_c, is_hot, means_c = last_c + left_c[slot], left_c <= hot_within_c, case.means(metric)
-    assumed = in_memory or np.isnan(margin_c(window)[slot])
+    assumed = in_memory or np.isnan(window.temperature_margin_c[slot])
     limit = f"{'an assumed' if assumed else 'a'} limit of {limit_c:.0f} °C"
     several = len(case.slots) > max(len(case.members) / 2, 1)
     alike = (each_in_memory == in_memory) & (is_hot == is_hot[slot])
-    case, others = case.split(slot, alike & (np.abs(means_c - means_c[slot]) <= _SAME_HEAT_C))
+    case, others = case.split(slot, alike[case.slots] & (case.distances(means_c, slot) <= _SAME_HEAT_C))
     mean_c, lasted = case.mean(metric), duration(case.lasted_s)
     if is_hot[slot]:
         cause = "hot memory" if in_memory else "hot"

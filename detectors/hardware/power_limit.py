@@ -41,8 +41,6 @@ class PowerLimit(WindowDetector):
     info_can_be_raised = True
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not window.has("power_limit_w", "clock_reasons"):
-            return None
         now = window.readings
         share_of_limit = now.power_w / np.maximum(now.power_limit_w, 1)
         capped_share = now.power_cap_share * now.busy_share
@@ -53,9 +51,7 @@ class PowerLimit(WindowDetector):
         if self.is_quiet(at_limit):
             return None
         evaluated = (
-            ~np.isnan(np.fmax(share_of_limit, capped_share))
-            & (window.placement.run >= 0)
-            & ~window.of(Barriers).waiting
+            ~np.isnan(np.fmax(share_of_limit, capped_share)) & window.allocated & ~window.of(Barriers).waiting
         )
         return Verdicts(
             verdict_levels(at_limit & evaluated, INFO, evaluated),
@@ -67,9 +63,8 @@ class PowerLimit(WindowDetector):
 
 
 def _explain(window: Window, case: Case) -> Explanation:
-    limits_w = case.means("power_limit_w")
-    slot, gpu = case.worst(case.each_lasted_s)
-    case, others = case.split(slot, ~(np.abs(limits_w - limits_w[slot]) >= 1))
+    slot, gpu = case.longest()
+    case, others = case.split(slot, ~(case.distances(case.means("power_limit_w"), slot) >= 1))
     power_w, limit_w = case.mean("power_w"), case.mean("power_limit_w")
     limit = if_known(" of {:.0f} W", limit_w)
     return Explanation(

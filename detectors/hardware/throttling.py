@@ -10,7 +10,7 @@ import numpy as np
 from detectors.arrays.columns import Bools, Column, Floats, Ints
 from detectors.arrays.groups import GroupStats, share_of_job_loss
 from detectors.arrays.period_sums import Weighted
-from detectors.baselines.table import Baselines, Quantity
+from detectors.baselines.table import WHEN_BUSY, Baselines, Quantity
 from detectors.causes import (
     broke_gpu,
 )
@@ -102,6 +102,7 @@ class Throttling(CutShortDetector):
     finds_hardware_faults = True
     faults_by = "gpu"
     needs = (("utilization_pct",), ("sm_clock_mhz", "clock_reasons"))
+    learns = True
     also_reads = ("power_w", "power_limit_w", "temperature_c")
 
     top_clock_mhz = Column(np.float32, np.nan)
@@ -147,30 +148,25 @@ class Throttling(CutShortDetector):
         return cut_short
 
     def _evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not window.has("sm_clock_mhz", "clock_reasons"):
-            return None
         now = window.readings
         self._follow_clock(window)
-        # Some laptops give the thermal reason whenever they are at their power limit.
-        routine = is_cool(now) & is_at_power_limit(window)
-        in_slowdown = now.hardware_slowdown_share >= REASON_SHARE
-        self.slowdown_s += now.covered_s * in_slowdown
-        self.was_sound[now.hardware_slowdown_share < REASON_SHARE] = True
-        flagged = in_slowdown | ((now.thermal_share >= REASON_SHARE) & ~routine)
+        flagged = self._follow_reasons(window)
         stuck = is_stuck(window, self.top_clock_mhz, self.steady_s > 0)
         self.was_stuck[stuck] = True
         peers = self._against_peers(window, settings, flagged)
         baseline = self._against_baseline(window, settings, baselines, flagged)
-        device = self._against_device(window, settings, flagged & np.isnan(baseline.clock_mhz), stuck)
-        its_class = self._against_class(window, baselines)
-        comparisons = (peers, baseline, device, its_class)
-
-        at_work = (now.busy_share >= _MIN_BUSY_SHARE) & (window.placement.run >= 0)
-        certain = peers.suspect | baseline.suspect | device.suspect
-        suspect = (certain | its_class.suspect) & at_work
-        healthy = self._learn(window, settings, baselines, baseline, faulty=flagged | peers.suspect | stuck)
-        classes, typical = window.placement.class_baseline, healthy & ~its_class.suspect
-        baselines.learn(Quantity.busy_clock_mhz, classes, now.busy_clock_mhz, now.covered_s, typical)
+        comparisons, certain = [peers, baseline], peers.suspect | baseline.suspect
+        if np.count_nonzero(is_marked := flagged | stuck):
+            device = self._against_device(window, settings, flagged & np.isnan(baseline.clock_mhz), stuck)
+            comparisons, certain = [*comparisons, device], certain | device.suspect
+        healthy = self._learn(window, settings, baselines, baseline, faulty=is_marked | peers.suspect)
+        suspect, classes = certain, window.placement.class_baseline
+        if np.count_nonzero(classes >= 0):
+            comparisons.append(its_class := self._against_class(window, baselines))
+            suspect, typical = certain | its_class.suspect, healthy & ~its_class.suspect
+            baselines.learn(WHEN_BUSY[:1], classes, now.busy_clock_mhz[None], now.covered_s, typical)
+        at_work = (now.busy_share >= _MIN_BUSY_SHARE) & window.allocated
+        suspect = suspect & at_work
         if self.is_quiet(suspect):
             return None
         shortfall = np.zeros(self.capacity)
@@ -208,15 +204,28 @@ class Throttling(CutShortDetector):
             },
         )
 
+    def _follow_reasons(self, window: Window) -> Bools:
+        """Returns the GPUs that the driver says it has slowed."""
+        if not window.has("clock_reasons"):
+            return np.zeros(self.capacity, bool)
+        now = window.readings
+        self.ran_free[now.set_clock_share == 0] = True
+        in_slowdown = now.hardware_slowdown_share >= REASON_SHARE
+        self.slowdown_s[:] += now.covered_s * in_slowdown
+        self.was_sound[now.hardware_slowdown_share < REASON_SHARE] = True
+        if not np.count_nonzero(thermal := now.thermal_share >= REASON_SHARE):
+            return in_slowdown
+        # Some laptops give the thermal reason whenever they are at their power limit.
+        return in_slowdown | (thermal & ~(is_cool(now) & is_at_power_limit(window)))
+
     def _follow_clock(self, window: Window) -> None:
         now = window.readings
         seen = ~np.isnan(now.highest_clock_mhz)
         same = (now.lowest_clock_mhz == self.steady_clock_mhz) & (
             now.highest_clock_mhz == now.lowest_clock_mhz
         )
-        self.steady_s[seen] = np.where(same, self.steady_s + now.covered_s, 0)[seen]
-        self.ran_free[now.set_clock_share == 0] = True
-        self.steady_clock_mhz[seen] = now.highest_clock_mhz[seen]
+        np.copyto(self.steady_s, (self.steady_s + now.covered_s) * same, where=seen)
+        np.copyto(self.steady_clock_mhz, now.highest_clock_mhz, where=seen)
         np.fmax(
             self.top_clock_mhz, np.fmax(now.highest_clock_mhz, now.max_sm_clock_mhz), out=self.top_clock_mhz
         )
@@ -246,10 +255,9 @@ class Throttling(CutShortDetector):
     def _against_baseline(
         self, window: Window, settings: GpuSettings, baselines: Baselines, flagged: Bools
     ) -> _Comparison:
-        now, owners = window.readings, window.placement.baseline
-        clock_mhz = baselines.expected(Quantity.busy_clock_mhz, owners)
-        power_w = baselines.expected(Quantity.busy_power_w, owners)
-        limit_cut = _is_below(now.power_limit_w, baselines.expected(Quantity.power_limit_w, owners))
+        now = window.readings
+        clock_mhz, power_w, limit_w = baselines.expected_when_busy(window.placement.baseline)
+        limit_cut = _is_below(now.power_limit_w, limit_w)
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
         if not np.count_nonzero(slow := shortfall >= settings.min_shortfall):
             return _Comparison("the usual", clock_mhz, power_w, shortfall, slow, limit_cut)
@@ -308,33 +316,33 @@ class Throttling(CutShortDetector):
         """Returns the GPUs that it learned from."""
         now = window.readings
         # Learning stops at half the threshold, or a slow slide would drag its own reference along.
-        sliding = baseline.suspect | (
-            (baseline.shortfall >= settings.min_shortfall / 2) & _is_below(now.busy_power_w, baseline.power_w)
-        )
+        sliding = baseline.shortfall >= settings.min_shortfall / 2
         busy = (now.utilization_pct >= FULL_LOAD_PCT) & ~window.of(Barriers).waiting
-        self.below_baseline_s[busy] = np.where(sliding, self.below_baseline_s + now.covered_s, 0)[busy]
-        adopted = (self.below_baseline_s > settings.adopt_after_s) & ~is_hot(window)
-        healthy = busy & ~faulty & (~sliding | adopted)
-        for quantity in (Quantity.busy_clock_mhz, Quantity.busy_power_w, Quantity.power_limit_w):
-            values = getattr(now, quantity.name)
-            baselines.learn(quantity, window.placement.baseline, values, now.covered_s, healthy)
+        healthy = busy & ~faulty
+        if np.count_nonzero(sliding):
+            sliding = baseline.suspect | (sliding & _is_below(now.busy_power_w, baseline.power_w))
+            self.below_baseline_s[:] += now.covered_s * (busy & sliding)
+            healthy &= ~sliding | ((self.below_baseline_s > settings.adopt_after_s) & ~is_hot(window))
+        self.below_baseline_s[busy & ~sliding] = 0
+        values = np.array([now.busy_clock_mhz, now.busy_power_w, now.power_limit_w])
+        baselines.learn(WHEN_BUSY, window.placement.baseline, values, now.covered_s, healthy)
         return healthy
 
     def _explain(
         self,
         window: Window,
         settings: GpuSettings,
-        comparisons: tuple[_Comparison, ...],
+        comparisons: list[_Comparison],
         causes: Ints,
         case: Case,
     ) -> Explanation:
         # A lone sample covers no time, and so has no weight in a mean.
         is_snapshot = self._has_ended and self._cut_short()[case.slots].all()
         clocks_mhz = window.readings.busy_clock_mhz if is_snapshot else case.means("clock_mhz")
-        slot, _ = case.worst(-clocks_mhz)
+        slot, _ = case.worst(-clocks_mhz[case.slots])
         # GPUs of one run may be slow for different reasons, and the sentence must hold for all it names.
-        faster = clocks_mhz * (1 - _SAME_SHORTFALL) > clocks_mhz[slot]
-        all_slow, (case, others) = case, case.split(slot, (causes == causes[slot]) & ~faster)
+        faster = clocks_mhz[case.slots] * (1 - _SAME_SHORTFALL) > clocks_mhz[slot]
+        all_slow, (case, others) = case, case.split(slot, (causes[case.slots] == causes[slot]) & ~faster)
         cause, reference = CAUSES[causes[slot]], next(each for each in comparisons if each.suspect[slot])
         facts = {name: case.mean(name) for name in ("clock_mhz", "power_w", "temperature_c", "busy_pct")}
         reference_mhz = float(reference.clock_mhz[slot])

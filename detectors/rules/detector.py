@@ -75,7 +75,7 @@ class RuleDetector(WindowDetector):
     """`for_rule` makes a subclass for each rule."""
 
     kind = RULE_KIND
-    info_can_be_raised = True
+    info_can_be_raised = learns = True
     rule: ClassVar[Rule]
 
     def __init__(self, cluster: Cluster) -> None:
@@ -135,7 +135,7 @@ class RuleDetector(WindowDetector):
 
     def _checked(self, gpus: WindowGpus) -> Result | None:
         """A mistake in a user's code must not stop the other detectors, so it becomes an incident."""
-        columns = {name: vars(self)[_OWN + name] for name in self._condition.declared}
+        columns = {name: self.column(_OWN + name) for name in self._condition.declared}
         try:
             result = checked_result(self._condition, gpus, columns)
         except Exception as error:
@@ -169,7 +169,7 @@ class RuleDetector(WindowDetector):
 
     def _explain(self, window: Window, rings: Mapping[str, Floats], case: Case) -> Explanation:
         units, action = self._condition.figures, wording.action(self.rule, case)
-        case, others = case.split(case.worst(case.each_lasted_s)[0])
+        case, others = case.split(case.longest()[0])
         means = {name: case.mean(name) for name in units}
         summary = wording.summary(self.rule, case, {name: means[name] for name in rings}, units)
         return Explanation(

@@ -12,7 +12,6 @@ from detectors.causes import (
 )
 from detectors.cluster import GpuSettings
 from detectors.findings import Explanation
-from detectors.hardware.overheating import margin_c
 from detectors.settings import DetectorSettings, Percent, Seconds
 from detectors.verdicts import (
     INFO,
@@ -59,7 +58,7 @@ class Hotspot(WindowDetector):
         contended = (
             (placed.sharers > 1) & ~node_status.sliced & (now.utilization_pct >= settings.contended_pct)
         )
-        hot = (placed.run >= 0) & now.working & (margin_c(window) <= _HOT_WITHIN_C)
+        hot = window.allocated & now.working & (window.temperature_margin_c <= _HOT_WITHIN_C)
         if self.is_quiet(contended | hot):
             return None
         open_for_work = now.idle & node_status.bindings_known & ~node_status.closed
@@ -86,8 +85,8 @@ class Hotspot(WindowDetector):
 
 
 def _explain(window: Window, contended: Bools, case: Case) -> Explanation:
-    slot, _ = case.worst(contended * window.placement.sharers)
-    case, others = case.split(slot, contended == contended[slot])
+    slot, _ = case.worst(contended[case.slots] * window.placement.sharers[case.slots])
+    case, others = case.split(slot, contended[case.slots] == contended[slot])
     facts = {name: case.mean(name) for name in ("sharers", "free_gpus", "utilization_pct", "temperature_c")}
     pool = f"pool {case.notes.pool}" if case.notes.pool else "the cluster"
     if contended[slot]:

@@ -78,7 +78,8 @@ class BaselineShift(WindowDetector):
     is_side_effect = True
     needs = (("utilization_pct", "power_w"),)
     also_reads = ("pcie_tx_mib_s", "nvlink_tx_mib_s")
-    info_can_be_raised = True
+    info_can_be_raised = learns = True
+    every_s = _BLOCK_S
 
     sums = Column(np.float64, 0, len(SEASONAL))
     summed_s = Column(np.float64, 0, len(SEASONAL))
@@ -86,10 +87,11 @@ class BaselineShift(WindowDetector):
     recent = Column(np.float32, np.nan, len(SEASONAL))
     past = Column(np.float32, np.nan, len(SEASONAL) * _BLOCKS_KEPT)
 
+    def has_inputs(self, window: Window) -> bool:
+        """A block has to end on time, even in a window that adds nothing to it."""
+        return True
+
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        self._add_to_block(window)
-        if window.end_ms // (1000 * _BLOCK_S) == window.previous_end_ms // (1000 * _BLOCK_S):
-            return None
         placed, observed = window.placement, self._close_block(window)
         shift = self._compare(window, settings, baselines, observed)
         shifted, evaluated = any_in_row(shift.outside), any_in_row(~np.isnan(observed))
@@ -113,10 +115,10 @@ class BaselineShift(WindowDetector):
             | {f"usual_{each.name}": shift.expected[:, each] for each in SEASONAL},
         )
 
-    def _add_to_block(self, window: Window) -> None:
+    def follow(self, window: Window) -> None:
         now, placed = window.readings, window.placement
         counted = (
-            (placed.run >= 0)
+            window.allocated
             & (window.end_ms - placed.since_ms > 1000 * _START_UP_S)
             & ~window.of(Barriers).waiting
         )
@@ -190,8 +192,8 @@ class BaselineShift(WindowDetector):
     ) -> Bools:
         """Returns the GPUs whose workload has been shifted for so long that it starts afresh."""
         owners, seconds = window.placement.baseline, np.full(self.capacity, float(_BLOCK_S))
+        baselines.learn(SEASONAL, owners, observed.T, seconds, ~shifted)
         for quantity in SEASONAL:
-            baselines.learn(quantity, owners, observed[:, quantity], seconds, ~shifted)
             baselines.learn_hour(quantity, window, observed[:, quantity], seconds, ~shifted)
         moved = np.where(
             np.isnan(self.recent), observed, self.recent + _RECENT_WEIGHT * (observed - self.recent)

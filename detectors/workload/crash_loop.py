@@ -170,12 +170,14 @@ class CrashLoop(Detector):
         return []
 
     def _follow_lives(self, event: WindowClosed) -> list[Finding]:
-        now, allocated = event.window.readings, event.window.placement.run >= 0
+        now, allocated = event.window.readings, event.window.allocated
         # A program that only empties its cache keeps its context.
         gone = allocated & (self.peak_mib >= _LOADED_MIB) & (event.window.programs_memory_mib < CONTEXT_MIB)
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, where=allocated, casting="same_kind")
-        self.lived_s[:] += now.covered_s * allocated
-        self.worked_s[:] += now.covered_s * allocated * np.fmin(now.busy_share, 1)
+        self.lived_s[:] += (lived_s := now.covered_s * allocated)
+        self.worked_s[:] += lived_s * np.fmin(now.busy_share, 1)
+        if not np.count_nonzero(gone):
+            return []
         by_run: dict[str, list[Gpu]] = defaultdict(list)
         for gpu in sorted(map(self.cluster.gpu, where_true(gone).tolist()), key=lambda gpu: gpu.order):
             if allocation := gpu.allocation:

@@ -72,6 +72,7 @@ class Hang(Stalls):
     # Each hang is urgent, so only those that come together share an alert.
     same_bug_within = FRESH
     needs = (("utilization_pct",), SIGNS_OF_WORK)
+    learns = True
     also_reads = ("tensor_activity_pct", "sm_clock_mhz")
 
     paused_s = Column(np.float32)
@@ -87,6 +88,10 @@ class Hang(Stalls):
         super().recall(slots, incident)
         self.hung[slots] = ~self.stalled[slots]
 
+    def has_inputs(self, window: Window) -> bool:
+        """Either GPUs' readings or a workload's own counters will do, and each half checks for its own."""
+        return True
+
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         return self.with_counters(window, settings, baselines, self._by_gpus(window, settings, baselines))
 
@@ -94,7 +99,8 @@ class Hang(Stalls):
         if (ranks := window.of(Barriers).ranks) is None:
             return None
         now, runs, paused = window.readings, window.placement.run, window.of(Barriers).waiting
-        self.unread_s[:] = np.where(now.was_read, 0, self.unread_s + window.length_s)
+        self.unread_s[:] += window.length_s
+        self.unread_s[now.was_read] = 0
         if self.is_quiet(ranks.spinning | self.hung | (self.paused_s + self.ending_s > 0)):
             return None
         reporting, working = group_count(ranks.read, runs), group_count(ranks.working, runs)

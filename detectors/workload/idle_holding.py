@@ -81,7 +81,7 @@ class IdleHolding(WindowDetector):
 
 def _explain(window: Window, case: Case) -> Explanation:
     all_slots = case.slots
-    case, others = case.split(case.worst(case.each_lasted_s)[0])
+    case, others = case.split(case.longest()[0])
     memory_gib = window.readings.memory_floor_mib[case.slots].sum() / 1024
     memory = f", with {memory_gib:,.1f} GiB in use" if memory_gib >= 0.1 else ""
     them = "it" if len(all_slots) == 1 else "them"

@@ -42,7 +42,7 @@ class IdlePeriods(Stage[Idleness]):
     streak_windows = Column(np.int32)
 
     def run(self, window: Window, cluster: Cluster, refresh: bool) -> Idleness:
-        now, allocated = window.readings, window.placement.run >= 0
+        now, allocated = window.readings, window.allocated
         quiet, active = allocated & now.idle, allocated & now.working
         self.streak_windows[quiet] = 0
         self.streak_windows[:] += active

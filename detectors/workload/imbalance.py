@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Floats, Ints, any_in_row, where_true
-from detectors.arrays.groups import GroupStats, group_count, share_of_job_loss
+from detectors.arrays.groups import GroupStats, group_count, is_below_median, share_of_job_loss
 from detectors.baselines.table import Baselines
 from detectors.causes import (
     BROKEN_RUN,
@@ -145,17 +145,20 @@ class Imbalance(WindowDetector):
         # With no class to say so, single GPUs of one workload may prove to be replicas.
         classless = placed.named & (placed.class_baseline < 0) & (window.run_sizes == 1)
         replica = placed.serving | classless
-        groups = np.where(replica, placed.baseline + self.capacity, placed.peers)
-        load_pct = np.where(replica, self._smooth_load(window), now.utilization_pct)
+        groups, load_pct = placed.peers, now.utilization_pct
+        self._smooth_load(window)
+        if np.count_nonzero(replica):
+            groups = np.where(replica, placed.baseline + self.capacity, groups)
+            load_pct = np.where(replica, self.load_pct + 0 * load_pct, load_pct)
         everyone = GroupStats(load_pct, groups)
         compared = (everyone.size > 1) & ~np.isnan(now.utilization_pct) & ~window.of(Barriers).waiting
         loaded = compared & (everyone.highest >= _LOADED_PCT)
-        unused = loaded & now.idle & (~replica | (load_pct <= IDLE_UTILIZATION_PCT))
+        if has_unused := np.count_nonzero(unused := loaded & now.idle):
+            unused &= ~replica | (load_pct <= IDLE_UTILIZATION_PCT)
 
-        own = np.array([getattr(now, signal.metric) for signal in _SIGNALS]).T
-        own[:, _UTILIZATION], own[:, _POWER] = load_pct, _live_power_w(window, groups)
+        own = np.array([now.sm_activity_pct, load_pct, _live_power_w(window, groups)]).T
         # Unused GPUs are left out of the reference, or the one GPU that works would look like the odd one.
-        known = None if np.count_nonzero(unused) else everyone
+        known = None if has_unused else everyone
         reference = np.array(
             [
                 _peer_reference(values, groups, unused, known if number == _UTILIZATION else None)
@@ -163,8 +166,7 @@ class Imbalance(WindowDetector):
             ]
         ).T
         gap = _gaps(settings, replica, own, reference)
-        throttled = self._has_slow_rank(window, groups, gap)
-        gap[:, _POWER][throttled] = 0
+        self._excuse_slow_ranks(window, groups, gap)
         traffic_bound = (
             (everyone.size > 2) & (load_pct > IDLE_UTILIZATION_PCT) & (everyone.median < _SATURATED_PCT)
         )
@@ -176,7 +178,7 @@ class Imbalance(WindowDetector):
         even = loaded & (np.maximum(_widest(gap), _widest(self.mean_gap)) < 0.5)
         self.even_s[:] += now.covered_s * even
         gap /= np.where((self.even_s >= _EVEN_AFTER_S) & ~replica, _GAP_IF_CHANGED, 1)[:, None]
-        lasting = self._smooth(gap, np.where(compared, now.covered_s, 0)) & loaded[:, None]
+        lasting = self._smooth(gap, now.covered_s * compared) & loaded[:, None]
         suspect = any_in_row(lasting)
         widest = _widest(gap)
 
@@ -217,22 +219,20 @@ class Imbalance(WindowDetector):
         figures |= {f"reference_{each.metric}": reference[:, at] for at, each in enumerate(_SIGNALS)}
         return Verdicts(levels, covered_s, policy, explain, self._loss(window, gaps), figures=figures)
 
-    def _has_slow_rank(self, window: Window, groups: Ints, gap: Floats) -> Bools:
-        now = window.readings
-        slow = now.busy_clock_mhz < _SLOW_CLOCK * GroupStats(now.busy_clock_mhz, groups).upper_median
+    def _excuse_slow_ranks(self, window: Window, groups: Ints, gap: Floats) -> None:
+        """Takes away the gap in power where a lower clock explains it."""
+        slow = is_below_median(window.readings.busy_clock_mhz, groups, _SLOW_CLOCK)
         if not np.count_nonzero(slow):
-            return slow
-        # The rank that the others wait for sags at its power cap, and that is the very one to find.
-        throttled = group_count(slow & (gap[:, _POWER] < 0), groups) > 0
+            return
         self.throttled_ms[group_count(slow & (gap[:, _POWER] < -0.5), groups) > 0] = window.end_ms
-        return throttled
+        # The rank that the others wait for sags at its power cap, and that is the very one to find.
+        gap[:, _POWER][group_count(slow & (gap[:, _POWER] < 0), groups) > 0] = 0
 
-    def _smooth_load(self, window: Window) -> Floats:
+    def _smooth_load(self, window: Window) -> None:
         now = window.readings
         weight = np.minimum(now.covered_s / _REPLICA_SMOOTHING_S, 1)
         moved = self.load_pct + weight * (now.utilization_pct - self.load_pct)
         self.load_pct[:] = np.where(np.isnan(moved), np.fmax(self.load_pct, now.utilization_pct), moved)
-        return self.load_pct + 0 * now.utilization_pct
 
     def _turns(self, window: Window, groups: Ints, ranks: Ints, unused: Bools) -> tuple[Bools, Bools]:
         """Runs whose parts have been seen to work in turn, and those with a part at rest that yet might."""
@@ -252,8 +252,9 @@ class Imbalance(WindowDetector):
         weight = (1 - np.exp(-np.minimum(covered_s, _SMOOTHING_S / 2) / _SMOOTHING_S))[:, None]
         self.mean_gap[:] += weight * (gap - self.mean_gap)
         self.mean_square_gap[:] += weight * (gap**2 - self.mean_square_gap)
-        steady = 2 * self.mean_gap**2 >= self.mean_square_gap
-        lasting: Bools = steady & (np.abs(self.mean_gap) >= 0.8) & (gap * np.sign(self.mean_gap) >= 1)
+        lasting: Bools = np.abs(self.mean_gap) >= 0.8
+        if np.count_nonzero(lasting):
+            lasting &= (2 * self.mean_gap**2 >= self.mean_square_gap) & (gap * np.sign(self.mean_gap) >= 1)
         return lasting
 
     def _loss(self, window: Window, gaps: _Gaps) -> Floats:
@@ -274,14 +275,14 @@ class Imbalance(WindowDetector):
         return bool(2 * np.count_nonzero(near) > np.count_nonzero(~np.isnan(gaps.own[group, _UTILIZATION])))
 
     def _explain(self, window: Window, gaps: _Gaps, case: Case) -> Explanation:
-        slot, _ = case.worst(_widest(self.mean_gap))
+        slot, _ = case.worst(_widest(self.mean_gap[case.slots]))
         group = where_true(gaps.groups == gaps.groups[slot])
         peers = np.setdiff1d(group, case.slots)
         number = int(gaps.lasting[slot].argmax())
         metric, name, unit, shown = _SIGNALS[number]
         ring, means = getattr(window.history, metric), case.means(metric)
         unused, suspects = bool(gaps.unused[case.slots].all()), case.slots
-        case, others = case.split(slot, unused | (np.abs(means - means[slot]) <= _ALIKE_MEANS * means[slot]))
+        case, others = case.split(slot, unused | (case.distances(means, slot) <= _ALIKE_MEANS * means[slot]))
         own, reference = case.mean(metric), case.mean(f"reference_{metric}")
         # With no majority to stand against, the gap is real but either side could be the fault.
         names_culprit = unused or bool(gaps.replica[slot]) or self._stands_out(gaps, group)
@@ -353,18 +354,17 @@ def _widest(gap: Floats) -> Floats:
 
 
 def _gaps(settings: GpuSettings, replica: Bools, own: Floats, reference: Floats) -> Floats:
-    threshold_pct = settings.min_gap_pct * np.where(replica, _REPLICA_GAP_FACTOR, 1)
     apart, higher = own - reference, np.maximum(own, reference)
-    gap = apart / np.maximum(higher, 1)
-    least_pct = np.maximum(
-        threshold_pct, replica * (_REPLICA_RATIO - 1) * np.minimum(own, reference)[:, _UTILIZATION]
-    )
-    gap[:, _UTILIZATION] = apart[:, _UTILIZATION] / least_pct
+    gap, least_pct = apart / np.maximum(higher, 1), settings.min_gap_pct
     # SM activity tops out wherever the kernels put it, so its gap is a share of the higher side.
-    gap[:, _SM_ACTIVITY] *= 100 / threshold_pct
+    gap[:, _SM_ACTIVITY] *= (higher[:, _SM_ACTIVITY] >= _LOADED_SM_PCT) * 100 / least_pct
     gap[:, _POWER] /= settings.min_power_gap
-    gap[:, _POWER][replica] = 0
-    gap[:, _SM_ACTIVITY][replica | (higher[:, _SM_ACTIVITY] < _LOADED_SM_PCT)] = 0
+    if np.count_nonzero(replica):
+        lower_pct = np.minimum(own[:, _UTILIZATION], reference[:, _UTILIZATION])
+        replica_pct = np.maximum(_REPLICA_GAP_FACTOR * least_pct, (_REPLICA_RATIO - 1) * lower_pct)
+        least_pct = np.where(replica, replica_pct, least_pct)
+        gap *= ~replica[:, None]
+    gap[:, _UTILIZATION] = apart[:, _UTILIZATION] / least_pct
     np.copyto(gap, 0, where=np.isnan(gap))
     return gap
 

@@ -44,12 +44,13 @@ class KvCacheFull(ReplicaDetector):
     causes = dict.fromkeys(("throttling", "imbalance", "hang"), Pair.same_run)
     precedence = 135
 
+    def has_inputs(self, window: Window) -> bool:
+        return bool(window.of(WorkloadProgress).replicas)
+
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not (replicas := window.of(WorkloadProgress).replicas):
-            return None
         cache_pct, per_minute = np.full((2, self.capacity), np.nan)
         preempts, worst = np.zeros(self.capacity, bool), dict[int, Engine]()
-        for replica in replicas:
+        for replica in window.of(WorkloadProgress).replicas:
             known = [
                 each for each in replica.engines if None not in (each.last.cache_share, each.last.preemptions)
             ]

@@ -65,7 +65,7 @@ class MemoryLeak(WindowDetector):
         now, leaks = window.readings, window.of(MemoryTrend)
         rate_mib_per_s, left_s = leaks.rate_mib_per_s, leaks.left_s
         sized = not np.isnan(left_s[case.slots]).any()
-        slot, _ = case.worst(-left_s if sized else rate_mib_per_s)
+        slot, _ = case.worst(-left_s[case.slots] if sized else rate_mib_per_s[case.slots])
         used_gib, rate_gib_per_h = now.memory_floor_mib[slot] / 1024, rate_mib_per_s[slot] * 3600 / 1024
         outlook = (
             f"{used_gib:.1f} of {window.memory_total_mib[slot] / 1024:.1f} GiB, and runs out in about "
@@ -76,10 +76,8 @@ class MemoryLeak(WindowDetector):
         floor = leaks.floor_of(slot)
         onset_ms, from_mib = _onset(window, floor, slot)
         grown_gib, lasted = used_gib - from_mib / 1024, duration((window.end_ms - onset_ms) / 1000)
-        grown_mib = now.memory_floor_mib - from_mib
-        case, others = case.split(
-            slot, np.abs(grown_mib - grown_mib[slot]) <= _ALIKE_GROWTH * grown_mib[slot]
-        )
+        alike_mib = _ALIKE_GROWTH * (now.memory_floor_mib[slot] - from_mib)
+        case, others = case.split(slot, case.distances(now.memory_floor_mib, slot) <= alike_mib)
         return Explanation(
             summary=f"Memory on {case.names} has risen by {grown_gib:.1f} GiB in {lasted} under {case.job}; "
             f"it stands at {outlook}{case.also('rising', others)}.",

@@ -74,11 +74,11 @@ class MemoryLeftBehind(WindowDetector):
         self.was_allocated[slots] = True
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not window.has("memory_used_mib"):
-            return None
         now = window.readings
-        allocated = window.placement.run >= 0
+        allocated = window.allocated
         self.was_allocated[allocated] = True
+        if self.is_quiet(~allocated & (now.memory_floor_mib >= settings.min_held_mib)):
+            return None
         free = ~allocated & window.node_status.bindings_known & ~np.isnan(now.memory_floor_mib)
         # Work that was never bound to anyone is somebody's job that we can't name, and not a leftover.
         left = free & (now.memory_floor_mib >= settings.min_held_mib) & (self.was_allocated | now.idle)

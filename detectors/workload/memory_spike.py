@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from detectors.arrays.columns import Column, Floats, Ints, where_true
+from detectors.arrays.columns import Bools, Column, Floats, where_true
 from detectors.baselines.table import Baselines, Quantity
 from detectors.causes import (
     Pair,
@@ -59,7 +59,7 @@ class MemorySpike(WindowDetector):
     is_side_effect = True
     needs = (("memory_used_mib",),)
     also_reads = ("memory_total_mib",)
-    info_can_be_raised = True
+    info_can_be_raised = learns = True
 
     recent_mib = Column(np.float32, np.nan)
     # The baseline peak from before the present spike, which is itself learned as a new peak.
@@ -73,8 +73,6 @@ class MemorySpike(WindowDetector):
         self.highest_mib[slots] = incident.facts.get("memory_used_mib", np.nan)
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
-        if not window.has("memory_used_mib"):
-            return None
         now, placed = window.readings, window.placement
         owners, peak_mib = placed.baseline, now.memory_peak_mib
         # What people do in a notebook, or side by side on a shared GPU, has no typical size.
@@ -85,6 +83,10 @@ class MemorySpike(WindowDetector):
         above = evaluated & (
             peak_mib >= np.maximum(settings.min_ratio * baseline_mib, baseline_mib + settings.min_jump_mib)
         )
+        if self.is_quiet(above) and not np.count_nonzero(self.spiking_s):
+            self.exceeded_mib[evaluated] = np.nan
+            self._learn(window, baselines, evaluated)
+            return None
         warm = window.end_ms - placed.since_ms >= 1000 * _WARM_AFTER_S
         jumped = (
             warm
@@ -103,7 +105,7 @@ class MemorySpike(WindowDetector):
             seen_s = baselines.all_day.learned_s[owners[slots], Quantity.peak_memory_mib]
             known = (baselines.past_runs(owners[slots]) >= _KNOWN_AFTER_RUNS) | (seen_s >= _KNOWN_AFTER_S)
             severity[slots[known]] = WARNING
-        self._learn(window, baselines, where_true(evaluated))
+        self._learn(window, baselines, evaluated)
         if self.is_quiet(spiking):
             return None
         self.highest_mib[:] = np.where(self.is_suspected(), np.fmax(self.highest_mib, peak_mib), peak_mib)
@@ -115,15 +117,14 @@ class MemorySpike(WindowDetector):
             adopted=adopted,
         )
 
-    def _learn(self, window: Window, baselines: Baselines, slots: Ints) -> None:
+    def _learn(self, window: Window, baselines: Baselines, evaluated: Bools) -> None:
         """A spike teaches too, so that a phase which comes back is reported once."""
         now = window.readings
-        peak_mib, covered_s = now.memory_peak_mib[slots], now.covered_s[slots]
-        recent_mib = np.where(np.isnan(self.recent_mib[slots]), peak_mib, self.recent_mib[slots])
-        weight = np.minimum(covered_s / _RECENT_MEMORY_S, 1)
-        self.recent_mib[slots] = recent_mib + weight * (peak_mib - recent_mib)
-        if len(slots := slots[~window.of(MemoryTrend).leaked[slots]]):
-            seconds = max(window.length_s, float(np.minimum.reduce(covered_s)))
+        recent_mib = np.where(np.isnan(self.recent_mib), now.memory_peak_mib, self.recent_mib)
+        weight = np.minimum(now.covered_s / _RECENT_MEMORY_S, 1)
+        np.copyto(self.recent_mib, recent_mib + weight * (now.memory_peak_mib - recent_mib), where=evaluated)
+        if len(slots := where_true(evaluated & ~window.of(MemoryTrend).leaked)):
+            seconds = max(window.length_s, float(np.minimum.reduce(now.covered_s[evaluated])))
             owners, peak_mib = window.placement.baseline[slots], now.memory_peak_mib[slots]
             baselines.learn_highest(
                 Quantity.peak_memory_mib, owners, peak_mib, seconds, seconds / _PEAK_MEMORY_S
@@ -131,9 +132,9 @@ class MemorySpike(WindowDetector):
 
 
 def _explain(window: Window, baseline_mib: Floats, highest_mib: Floats, case: Case) -> Explanation:
-    slot, _ = case.worst(highest_mib)
+    slot, _ = case.worst(highest_mib[case.slots])
     peak_mib, total_mib = highest_mib[slot], window.readings.memory_total_mib[slot]
-    case, others = case.split(slot, highest_mib >= _SAME_PEAK * peak_mib)
+    case, others = case.split(slot, highest_mib[case.slots] >= _SAME_PEAK * peak_mib)
     of_card = "" if np.isnan(total_mib) else f" of {total_mib / 1024:.1f}"
     return Explanation(
         summary=f"Memory on {case.names} has jumped to {peak_mib / 1024:.1f}{of_card} GiB under {case.job}, "

@@ -7,6 +7,7 @@ It must also have just taken the run to a new high: a program that frees and tak
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from detectors.baselines.table import Quantity
 from detectors.cluster import Cluster, GpuSettings
 from detectors.window import Window
 from detectors.workload.step_trend import (
+    lasting_rises,
     may_rise_in_steps,
     quick_steps_may_stop,
     slow_steps_may_stop,
@@ -75,6 +77,22 @@ _LONGEST_REST_MS = 65 * 60_000
 _LONGEST_SAWTOOTH_S, _LARGEST_SAWTOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 28 * 1024, 15 * 60
 
 
+@cache
+def _spans(step_s: int, rises: int) -> Floats:
+    """A column for each scale with that step, which marks the rises in its blocks; then in its last two."""
+    ages = np.arange(rises, 0, -1)[:, None]
+    steps = np.array([scale.block_steps for scale in _SCALES if scale.step_s == step_s])
+    return np.hstack([ages < _BLOCKS * steps, ages < 2 * steps]).astype(np.float32)
+
+
+def _may_rise(step_s: int, rises: Floats) -> Bools:
+    """For each scale with that step, a quick test that is passed by all whose floors rise in every block."""
+    counts = (rises > 0) @ _spans(step_s, rises.shape[1])
+    scales = counts.shape[1] // 2
+    may_rise: Bools = (counts[:, :scales] >= _BLOCKS - 1) & (counts[:, scales:] > 0)
+    return may_rise
+
+
 @dataclass(frozen=True)
 class _Trend:
     leaking: Bools
@@ -106,7 +124,7 @@ class Leaks:
     settled: Bools
     rate_mib_per_s: Floats
     left_s: Floats
-    # Below a size at which the workload has settled before.
+    # Of those that leak: below a size at which the workload has settled before.
     familiar: Bools
     # The rise may yet be given back, as in a sawtooth, or its last step may be the last of all.
     unproven: Bools
@@ -143,19 +161,18 @@ class MemoryTrend(Stage[Leaks]):
         left_s = free_mib / trend.rate_mib_per_s
         self._follow_high(window, floor_mib)
         trend.leaking[:] &= (floor_mib >= self.high_mib) & (
-            window.end_ms - self.new_high_ms <= _LONGEST_REST_MS
+            self.new_high_ms >= window.end_ms - _LONGEST_REST_MS
         )
 
-        # Growth towards a size at which this workload has settled before is most likely a cache filling.
-        familiar = (floor_mib < baselines.expected(Quantity.settled_memory_mib, owners)) & ~(
-            left_s < _URGENT_S
-        )
-        self.has_leaked[trend.leaking & ~familiar] = True
-        unproven = ~trend.leaking
+        familiar, unproven = np.zeros(self.capacity, bool), ~trend.leaking
         if len(slots := where_true(trend.leaking)):
+            # Growth towards a size at which this workload has settled before is most likely a cache filling.
+            settled_mib = baselines.expected(Quantity.settled_memory_mib, owners)
+            familiar = (floor_mib < settled_mib) & ~(left_s < _URGENT_S)
+            self.has_leaked[trend.leaking & ~familiar] = True
             unproven[slots] = self._may_yet_stop(window, slots, floor_mib[slots], left_s[slots])
         healthy = trend.settled & ~self.has_leaked
-        baselines.learn(Quantity.settled_memory_mib, owners, floor_mib, now.covered_s, healthy)
+        baselines.learn((Quantity.settled_memory_mib,), owners, floor_mib[None], now.covered_s, healthy)
         return Leaks(
             trend.leaking,
             trend.settled,
@@ -231,7 +248,7 @@ class MemoryTrend(Stage[Leaks]):
         # A source with no utilisation can't show that start-up is over, so it gets the benefit.
         self.worked_s[:] += np.where(now.idle, 0, now.covered_s)
         warm = (self.worked_s >= _WARM_AFTER_WORK_S) | (self.age_s >= _WARM_AFTER_AGE_S)
-        floor_mib = np.where(warm & (window.placement.run >= 0), now.memory_floor_mib, np.nan)
+        floor_mib = np.where(warm & window.allocated, now.memory_floor_mib, np.nan)
         for step_s in (_FINE_STEP_S, _COARSE_STEP_S):
             write_ring(self._ring(step_s), step_s * 1000, window.previous_end_ms, window.end_ms, floor_mib)
         return floor_mib
@@ -244,15 +261,18 @@ class MemoryTrend(Stage[Leaks]):
         # Most GPUs have not grown in hours, and need no closer look.
         trend.settled[:] = ~grown & ~np.isnan(floor_mib)
         trend.settled[:] &= self.age_s >= (_BLOCKS - 1) * _SCALES[_DEFAULT_SCALE].block_s
-        if len(slots := where_true(grown)):
-            rings = {
-                step_s: read_ring(self._ring(step_s), step_s * 1000, window.end_ms, slots)
-                for step_s in (_FINE_STEP_S, _COARSE_STEP_S)
-            }
-            self._evaluate_each_scale(settings, slots, rings, floor_mib, free_mib, trend)
+        if not len(slots := where_true(grown)):
+            return trend
+        rings = {
+            step_s: read_ring(self._ring(step_s), step_s * 1000, window.end_ms, slots)
+            for step_s in (_FINE_STEP_S, _COARSE_STEP_S)
+        }
+        rises = {step_s: lasting_rises(cells) for step_s, cells in rings.items()}
+        self._evaluate_each_scale(settings, slots, rings, rises, floor_mib, free_mib, trend)
+        stepped = may_rise_in_steps(rises[_FINE_STEP_S], settings.min_growth_mib[slots])
+        if np.count_nonzero(stepped):
             # Cells run in a notebook take memory in steps too, with long rests between them.
-            stepped = ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
-            stepped &= may_rise_in_steps(rings[_FINE_STEP_S], settings.min_growth_mib[slots])
+            stepped &= ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
             if len(slots := slots[stepped]):
                 self._find_step_trends(settings, slots, rings[_FINE_STEP_S][stepped], free_mib[slots], trend)
         return trend
@@ -260,23 +280,25 @@ class MemoryTrend(Stage[Leaks]):
     def _evaluate_each_scale(
         self,
         settings: GpuSettings,
-        slots: Ints,
+        grown: Ints,
         rings: dict[int, Floats],
+        rises: dict[int, Floats],
         floor_mib: Floats,
         free_mib: Floats,
         trend: _Trend,
     ) -> None:
         """Longest first, so that the freshest rate stands where several scales agree."""
-        for number, scale in reversed(list(enumerate(_SCALES))):
-            cells = rings[scale.step_s][:, -_BLOCKS * scale.block_steps :]
+        # Most have taken a step or two and stayed there, and only their own scale has to see that.
+        matters = np.concatenate([_may_rise(step_s, own) for step_s, own in rises.items()], axis=1)
+        matters[np.arange(len(grown)), self.scale[grown]] = True
+        for number in where_true(np.logical_or.reduce(matters))[::-1].tolist():
+            scale, rows = _SCALES[number], where_true(matters[:, number])
+            slots, cells = grown[rows], rings[scale.step_s][rows, -_BLOCKS * scale.block_steps :]
             early = cells[:, : -scale.block_steps]
             smooth = np.add.reduce(early[:, 1:] > early[:, :-1], axis=1) / (early.shape[1] - 1) > 0.7
-            floors = np.fmin.reduceat(cells, scale.block_starts, axis=1)
             if np.count_nonzero(smooth):
-                cells = cells.copy()
                 cells[smooth] = without_jumps(cells[smooth])
-                floors = np.fmin.reduceat(cells, scale.block_starts, axis=1)
-            # Most have taken one step and stayed there.
+            floors = np.fmin.reduceat(cells, scale.block_starts, axis=1)
             rising = np.logical_and.reduce(floors[:, 1:] > floors[:, :-1], axis=1)
             own = where_true(self.scale[slots] == number)
             if np.count_nonzero(rising):

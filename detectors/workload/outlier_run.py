@@ -64,7 +64,7 @@ class OutlierRun(WindowDetector):
     noun = "an unusual run"
     causes = TROUBLED_RUN | dict.fromkeys(("memory_leak", "memory_spike", "baseline_shift"), Pair.same_run)
     precedence = 180
-    is_side_effect = True
+    is_side_effect = learns = True
     also_reads = ("memory_used_mib",)
 
     peak_mib = Column(np.float32, np.nan)
@@ -78,12 +78,13 @@ class OutlierRun(WindowDetector):
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         now, placed = window.readings, window.placement
         np.fmax(self.peak_mib, now.memory_peak_mib, out=self.peak_mib, casting="same_kind")
+        owners = placed.baseline
+        if not np.count_nonzero(evaluated := baselines.run_duration_s[:, -2].take(owners) >= 0):
+            return None
         # A service or a notebook runs for as long as it is wanted.
-        evaluated = now.was_read & ~placed.serving & ~placed.interactive
-        evaluated &= ~np.isnan(baselines.run_duration_s[:, -2].take(placed.baseline))
+        evaluated &= now.was_read & ~placed.serving & ~placed.interactive
         if not np.count_nonzero(evaluated):
             return None
-        owners = placed.baseline
         runs = baselines.past_runs(np.arange(baselines.capacity))[owners]
         evaluated &= runs >= settings.min_runs
         median_s, limit_s = _median_and_limit(baselines.run_duration_s, owners, settings.duration_ratio)
@@ -123,7 +124,7 @@ def _median_and_limit(past: Floats, owners: Ints, ratio: Floats) -> tuple[Floats
 
 
 def _explain(window: Window, past: _PastRuns, peak_mib: Floats, case: Case) -> Explanation:
-    slot, _ = case.worst(peak_mib)
+    slot, _ = case.worst(peak_mib[case.slots])
     earlier, age_s = (
         counted(int(past.runs[slot]), "run"),
         past.age_s[slot],

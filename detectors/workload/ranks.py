@@ -115,19 +115,18 @@ class Barriers(Stage[Waits]):
 
     def _read_ranks(self, window: Window, baselines: Baselines) -> Ranks:
         now, placed = window.readings, window.placement
-        has_worked, activity_pct = self.worked_s >= _WORKED_S - JITTER_S, _activity_pct(window)
-        # A lone GPU may just be running something lighter under an old name, so it needs its own past.
-        several = window.run_sizes > 1
-        baseline_w = np.where(several, baselines.expected(Quantity.busy_power_w, placed.baseline), np.nan)
-        working_w = np.where(has_worked, self.at_work[:, _POWER], baseline_w)
+        has_worked, activity_pct = self.worked_s >= _WORKED_S - JITTER_S, now.activity_pct
+        working_w = self.at_work[:, _POWER].astype(np.float64)
+        if np.count_nonzero(is_new := ~has_worked):
+            # A lone GPU may just be running something lighter under an old name, so it needs its own past.
+            baseline_w = baselines.expected(Quantity.busy_power_w, placed.baseline)
+            np.copyto(working_w, np.where(window.run_sizes > 1, baseline_w, np.nan), where=is_new)
 
         stopped = now.utilization_pct <= _STOPPED_PCT
         pinned = (now.lowest_utilization_pct >= _PINNED_PCT) & (now.utilization_pct >= _PINNED_MEAN_PCT)
         had_traffic = has_worked & (self.at_work[:, _ACTIVITY] >= _LIVE_TRAFFIC_PCT)
-        still = (activity_pct < _STILL_MEMORY_PCT) & (had_traffic | ~has_worked)
-        quiet = spinning = self._draws_little(
-            window, working_w, still | (group_count(stopped, placed.run) > 0)
-        )
+        still = (activity_pct < _STILL_MEMORY_PCT) & (had_traffic | is_new)
+        quiet = spinning = self._draws_little(window, working_w, still, stopped)
         if np.count_nonzero(quiet):
             quiet = quiet & ~self._has_other_cause(window, activity_pct)
             spinning = (
@@ -143,7 +142,7 @@ class Barriers(Stage[Waits]):
         progressing = (working & ~(pinned & still)) | (
             stopped & (now.highest_utilization_pct > IDLE_UTILIZATION_PCT)
         )
-        progressing |= ~has_worked & (now.memory_peak_mib - self.last_memory_mib > _LOADING_MIB)
+        progressing |= is_new & (now.memory_peak_mib - self.last_memory_mib > _LOADING_MIB)
         for last, value in ((self.last_power_w, now.power_w), (self.last_memory_mib, now.memory_peak_mib)):
             np.copyto(last, value, where=~np.isnan(value), casting="same_kind")
         return Ranks(
@@ -160,7 +159,7 @@ class Barriers(Stage[Waits]):
     def _spin_without_traffic(
         self, window: Window, pinned: Bools, had_traffic: Bools, by_power: Bools
     ) -> Bools:
-        now, activity_pct = window.readings, _activity_pct(window)
+        now, activity_pct = window.readings, window.readings.activity_pct
         # nvidia-smi's screen has no memory activity, but no real work runs at 100% on so little.
         is_bare = (now.memory_peak_mib <= HELD_MIB) & (now.power_w < LOW_POWER * window.power_limit_w)
         spins: Bools = pinned & np.where(np.isnan(activity_pct), is_bare, activity_pct < _NO_TRAFFIC_PCT)
@@ -214,10 +213,11 @@ class Barriers(Stage[Waits]):
         swing_w: Floats = np.fmax(np.abs(now.power_w - self.last_power_w), within_w)
         return swing_w
 
-    def _draws_little(self, window: Window, working_w: Floats, has_other_sign: Bools) -> Bools:
+    def _draws_little(self, window: Window, working_w: Floats, still: Bools, stopped: Bools) -> Bools:
         now, most_w = window.readings, _LOW_POWER_IF_CORROBORATED * working_w
         if not np.count_nonzero(under_most := now.power_w <= most_w):
             return under_most
+        has_other_sign = still | (group_count(stopped, window.placement.run) > 0)
         corroborated = has_other_sign | (self.at_work[:, _UTILIZATION] < _NEVER_PINNED_PCT)
         over_idle_w = self.idle_power_w + _LOW_POWER_OVER_IDLE * (working_w - self.idle_power_w)
         ceiling_w = np.where(
@@ -243,20 +243,14 @@ class Barriers(Stage[Waits]):
                 now.busy_power_w,
                 now.busy_clock_mhz,
                 now.utilization_pct,
-                _activity_pct(window),
+                now.activity_pct,
                 now.temperature_c,
             ]
         ).T
         np.copyto(self.at_work_before, before, where=learns[:, None])
         moved = before + weight * (seen - before)
-        np.copyto(
-            before, np.where(np.isnan(moved), np.fmax(seen, before), moved), "same_kind", learns[:, None]
-        )
-
-
-def _activity_pct(window: Window) -> Floats:
-    now = window.readings
-    return np.fmax(now.memory_activity_pct, np.fmax(now.dram_activity_pct, now.tensor_activity_pct))
+        np.copyto(moved, np.fmax(seen, before), where=np.isnan(moved))
+        np.copyto(before, moved, "same_kind", learns[:, None])
 
 
 def _uses_links(window: Window) -> Bools:

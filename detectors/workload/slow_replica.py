@@ -47,6 +47,9 @@ class SlowReplica(ReplicaDetector):
     def section(cls) -> str:
         return Imbalance.section()
 
+    def has_inputs(self, window: Window) -> bool:
+        return bool(window.of(WorkloadProgress).replicas)
+
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         replicas = [each for each in window.of(WorkloadProgress).replicas if each.engines]
         if not replicas:

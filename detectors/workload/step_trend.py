@@ -23,6 +23,12 @@ def _never_again_below(cells: Floats) -> Floats:
     return np.fmin.accumulate(cells[:, ::-1], axis=1)[:, ::-1]
 
 
+def lasting_rises(cells: Floats) -> Floats:
+    """From each cell to the next, the rise that was never given back."""
+    floors = _never_again_below(cells)
+    return floors[:, 1:] - floors[:, :-1]
+
+
 def without_jumps(cells: Floats) -> Floats:
     """A slope without the phases that took memory on top of it, ending where it really does."""
     floors = _never_again_below(cells)
@@ -36,7 +42,7 @@ def without_jumps(cells: Floats) -> Floats:
 
 def without_largest_step(cells: Floats) -> Floats:
     """The floor from zero, with its largest step cut down to the size of the next."""
-    rises = np.nan_to_num(np.diff(_never_again_below(cells), axis=1))
+    rises = np.nan_to_num(lasting_rises(cells))
     second = np.partition(rises, -2, axis=1)[:, -2:-1]
     return np.pad(np.cumsum(np.minimum(rises, second), axis=1), ((0, 0), (1, 0)))
 
@@ -51,8 +57,7 @@ class _Steps(NamedTuple):
 
 def _find_steps(cells: Floats, age_cells: Floats, start_up_cells: float) -> _Steps:
     """The times that each floor has risen for good since start-up."""
-    floors = _never_again_below(cells)
-    rises = floors[:, 1:] - floors[:, :-1]
+    rises = lasting_rises(cells)
     rises[np.arange(rises.shape[1], 0, -1) > age_cells[:, None] - start_up_cells] = 0
     largest_mib = np.fmax.reduce(rises, axis=1)
     rose = rises > _LEAST_STEP_SHARE * largest_mib[:, None]
@@ -98,17 +103,18 @@ def slow_steps_may_stop(cells: Floats, age_cells: Floats, rested_cells: Floats, 
     return may_stop
 
 
-def may_rise_in_steps(cells: Floats, min_growth_mib: Floats) -> Bools:
-    """A quick test that every step trend passes."""
-    floors = _never_again_below(cells)
-    steps = floors[:, 1:] - floors[:, :-1] >= min_growth_mib[:, None] / 2
+def may_rise_in_steps(rises: Floats, min_growth_mib: Floats) -> Bools:
+    """A quick test that every step trend passes, on the `lasting_rises`."""
+    steps = rises >= min_growth_mib[:, None] / 2
     enough: Bools = np.add.reduce(steps, axis=1) >= _MIN_STEPS
+    if np.count_nonzero(enough):
+        enough &= steps.argmax(axis=1) + steps[:, ::-1].argmax(axis=1) + _MIN_SPAN_CELLS < steps.shape[1]
     return enough
 
 
 def step_trend_mib_per_cell(cells: Floats, min_growth_mib: Floats) -> Floats:
     """For steps too wide or uneven for blocks: each row's rate of growth, or NaN with no step trend."""
-    rises = np.diff(_never_again_below(cells), axis=1)
+    rises = lasting_rises(cells)
     steps = np.where(rises >= min_growth_mib[:, None] / 2, rises, 0)
     count, total = np.count_nonzero(steps, axis=1), steps.sum(axis=1)
     position = np.arange(steps.shape[1])

@@ -63,22 +63,21 @@ class Underutilized(WindowDetector):
         # Utilisation reads 100% while any kernel runs, however little of the GPU it fills.
         load_pct = np.where(np.isnan(now.sm_activity_pct), now.utilization_pct, now.sm_activity_pct)
         # A dead counter gives only its true zeros, which alone would make any job look light.
-        load_pct = np.where(
-            now.unmeasured_work_share > 0, np.fmax(load_pct, 100 * now.unmeasured_work_share), load_pct
-        )
-        evaluated = (placed.run >= 0) & (now.idle | now.working) & ~window.of(Barriers).waiting
-        covered_s = np.where(evaluated, now.covered_s, 0)
+        if np.count_nonzero(is_dead := now.unmeasured_work_share > 0):
+            np.fmax(load_pct, 100 * now.unmeasured_work_share, out=load_pct, where=is_dead)
+        evaluated = window.allocated & (now.idle | now.working) & ~window.of(Barriers).waiting
+        covered_s = now.covered_s * evaluated
         self.seen_s[:] = np.minimum(self.seen_s + covered_s, _MEMORY_S)
         weight = np.minimum(covered_s / np.maximum(self.seen_s, 1e-3), 1)
         self.load_pct[:] += weight * np.where(np.isnan(load_pct), 0, load_pct - self.load_pct)
         idleness = window.of(IdlePeriods)
         self.has_worked[:] = idleness.working | (self.has_worked & (idleness.period_s < _STOPPED_S))
-        at_work = self.has_worked & ~(idleness.idle & (idleness.period_s >= _REST_S))
 
         # A run that is allocated a seventh of a GPU can't be asked to use more than that.
         below_pct = settings.below_pct * placed.held_share
-        if self.is_quiet(low := evaluated & at_work & (self.load_pct < below_pct)):
+        if self.is_quiet(low := evaluated & self.has_worked & (self.load_pct < below_pct)):
             return None
+        low &= ~(idleness.idle & (idleness.period_s >= _REST_S))
         return Verdicts(
             verdict_levels(
                 low,
@@ -94,11 +93,10 @@ class Underutilized(WindowDetector):
 
     def _explain(self, window: Window, settings: GpuSettings, case: Case) -> Explanation:
         now, history = window.readings, window.history
-        slot, _ = case.worst(case.each_lasted_s)
+        slot, _ = case.longest()
         by_sm = not np.isnan(case.mean("sm_activity_pct", slot))
         figure = "sm_activity_pct" if by_sm else "utilization_pct"
-        means_pct = case.means(figure)
-        case, others = case.split(slot, np.abs(means_pct - means_pct[slot]) <= _ALIKE_PCT)
+        case, others = case.split(slot, case.distances(case.means(figure), slot) <= _ALIKE_PCT)
         load_pct = case.mean(figure)
         name, ring = (
             ("SM activity", history.sm_activity_pct) if by_sm else ("utilisation", history.utilization_pct)

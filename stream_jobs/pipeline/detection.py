@@ -1,6 +1,5 @@
 """Runs the stages and the detectors, and hands their findings to the incident tracker."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -63,19 +62,18 @@ class Detection:
         if self._unrepaired.note_change(before, after, at_ms):
             self.tracker.raise_unrepaired(self._unrepaired, None, at_ms)
 
-    def evaluate(self, window: Window, at_ms: int, refresh: bool) -> Window:
-        """Returns the window with what the stages have worked out."""
+    def evaluate(self, window: Window, at_ms: int, refresh: bool) -> None:
+        """Adds what the stages work out to the window."""
         self._cluster.unmuted = unmuted = self.tracker.lift_mutes(at_ms)
         for own in self._unrepaired.awaited(window):
             unmuted.setdefault(own.kind, set()).add(own.subject)
-        results = {type(stage): stage.run(window, self._cluster, refresh) for stage in self._stages}
-        window = dataclasses.replace(window, results=results)
+        # All at once, since no stage may depend on another.
+        window.results.update({type(each): each.run(window, self._cluster, refresh) for each in self._stages})
         self.dispatch(WindowClosed(at_ms, window, refresh))
         self.tracker.follow_outages(window, at_ms)
         self.tracker.raise_unrepaired(self._unrepaired, window, at_ms)
         if refresh:
             self.tracker.end_abandoned(at_ms)
-        return window
 
     def publish(self, at_ms: int) -> None:
         for incident in self.tracker.seen():

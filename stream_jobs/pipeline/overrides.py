@@ -97,6 +97,11 @@ class Overrides(Columns):
             ]
         return self._chosen[rule, ()]
 
+    def is_off_everywhere(self, section: str) -> bool:
+        """Whether that detector is turned off, and no override for this cluster could turn it on."""
+        set_to = {each.set[section].get("severity", "off") for each in self._overrides if section in each.set}
+        return set_to | {self._settings.sections()[section].severity} == {"off"}
+
     def sets_severity(self, section: str) -> bool:
         return section in self._with_set_severity
 

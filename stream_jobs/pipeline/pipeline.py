@@ -251,9 +251,10 @@ class Pipeline:
         self.runs.add(window)
         self._accounting.add(window, clock.now_ms)
         at_ms = min(end_ms, clock.now_ms)
-        window = self._detection.evaluate(window, at_ms, refresh)
+        self._detection.evaluate(window, at_ms, refresh)
         self._publish(at_ms)
         self._goodput.add(window)
+        self._windows.drop_samples()
         clock.evaluated_until_ms = end_ms
 
     def _forget_the_departed(self) -> None:

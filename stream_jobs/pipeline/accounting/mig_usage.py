@@ -28,7 +28,8 @@ class SliceMinutes(Struct, array_like=True, gc=False):
 
     def add(self, metrics: Mapping[str, float], time_ms: int, fresh_for_ms: float) -> None:
         # Engine activity is what utilisation is for a whole GPU, and so says where work begins.
-        work_pct = metrics.get("engine_activity_pct", metrics.get("utilization_pct"))
+        if (work_pct := metrics.get("engine_activity_pct")) is None:
+            work_pct = metrics.get("utilization_pct")
         activity_pct = metrics.get("sm_activity_pct", work_pct)
         if activity_pct is None or not 0 <= activity_pct <= 100:
             return

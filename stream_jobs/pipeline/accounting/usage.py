@@ -51,32 +51,39 @@ class RecentUsage(Columns):
             self.since_ms[moved] = placement.since_ms[moved]
             self.freed_ms[moved] = np.where(placement.run[moved] < 0, now_ms, 0)
 
-    def add(self, window: Window) -> None:
+    def add(self, window: Window, for_store: bool) -> None:
+        """Detectors ask only which GPUs are idle, and whether that is known."""
         now, end_ms = window.readings, window.end_ms
         measured = (now.first_ms >= self.freed_ms) & now.was_read
-        quiet = measured & now.idle & (window.placement.run >= 0)
-        self.idle_since_ms[(measured & ~quiet) | ~self.is_fresh(window.node_status, end_ms)] = -1
-        starting = quiet & (self.idle_since_ms < 0)
-        self.idle_since_ms[starting] = now.first_ms[starting]
+        quiet = measured & now.idle & window.allocated
+        if np.count_nonzero(self.idle_since_ms >= 0):
+            self.idle_since_ms[(measured & ~quiet) | ~self.is_fresh(window.node_status, end_ms)] = -1
+        if np.count_nonzero(quiet):
+            starting = quiet & (self.idle_since_ms < 0)
+            self.idle_since_ms[starting] = now.first_ms[starting]
         self.measured_ms[measured] = end_ms
+        if (end_ms - 1) // MINUTE_MS > (window.previous_end_ms - 1) // MINUTE_MS:
+            self.sums[:] = self.counts[:] = 0
+        values = np.array([now.utilization_pct, now.sm_activity_pct]).T
+        known = measured[:, None] & (values == values)
+        self.counts[:] += known
+        if for_store:
+            np.add(self.sums, values, out=self.sums, where=known)
+            self._keep_readings(window, measured)
+
+    def _keep_readings(self, window: Window, measured: Bools) -> None:
+        now, end_ms = window.readings, window.end_ms
         np.copyto(self.memory_total_mib, now.memory_total_mib, where=measured)
         np.copyto(self.memory_used_mib, now.memory_peak_mib, where=measured)
         np.copyto(self.temperature_c, now.temperature_c, where=measured)
         np.copyto(self.power_w, now.power_w, where=measured)
         np.copyto(self.sm_clock_mhz, now.clock_mhz, where=measured)
         np.copyto(self.power_limit_w, now.power_limit_w, where=measured)
-
-        if (end_ms - 1) // MINUTE_MS > (window.previous_end_ms - 1) // MINUTE_MS:
-            self.sums[:] = self.counts[:] = 0
-        rings = (self.utilization_pct, now.utilization_pct), (self.sm_activity_pct, now.sm_activity_pct)
-        for column, (ring, values) in enumerate(rings):
-            known, sums, counts = measured & (values == values), self.sums[:, column], self.counts[:, column]
-            np.add(sums, values, out=sums, where=known)
-            counts += known
-            means = sums / np.where(counts, counts, np.nan)
+        means = self.sums / np.where(self.counts, self.counts, np.nan)
+        for ring, own in zip((self.utilization_pct, self.sm_activity_pct), means.T, strict=True):
             # The ring would keep the lower of the minute's two means.
             ring[:, (end_ms - 1) // MINUTE_MS % _RING] = np.nan
-            write_ring(ring, MINUTE_MS, window.previous_end_ms, end_ms, means)
+            write_ring(ring, MINUTE_MS, window.previous_end_ms, end_ms, own)
 
     def is_fresh(self, node_status: NodeStatus, at_ms: int) -> Bools:
         """Whether each GPU's last reading is still fresh at `at_ms`."""
@@ -100,7 +107,7 @@ class UsageTracker:
 
     def step(self, window: Window, now_ms: int) -> None:
         self.recent.follow(window.placement, now_ms)
-        self.recent.add(window)
+        self.recent.add(window, self._for_store)
 
     def add_slices(self, node: Node, time_ms: int) -> None:
         if not self._for_store:

@@ -41,6 +41,7 @@ class ClusterCache:
         self._jobs_by_node: dict[str, dict[str, Pod]] = defaultdict(dict)
         self._pods_on: Counter[str] = Counter()
         self._watcher: Watcher | None = None
+        self.collectors: dict[str, NodeCollector] = {}
         self._collectors_by_short_name: dict[str, set[str]] = defaultdict(set)
         self._changes: dict[str, FleetObject | None] = {}
         for found in objects:
@@ -82,8 +83,7 @@ class ClusterCache:
         return found if isinstance(found, ClusterNode) else None
 
     def collector(self, node: str) -> NodeCollector | None:
-        found = self._objects.get(f"{NodeCollector.KIND}//{node}")
-        return found if isinstance(found, NodeCollector) else None
+        return self.collectors.get(node)
 
     def problems(self, node: str) -> tuple[Problem, ...]:
         return found.problems if (found := self.collector(node)) else ()
@@ -149,6 +149,9 @@ class ClusterCache:
         if isinstance(collector := found or before, NodeCollector):
             names = self._collectors_by_short_name[collector.name.partition(".")[0]]
             (names.add if found else names.discard)(collector.name)
+            self.collectors[collector.name] = collector
+            if not found:
+                del self.collectors[collector.name]
         if found is None:
             self._keys_by_bucket[_reported_bucket(self._objects.pop(key))].discard(key)
             return True

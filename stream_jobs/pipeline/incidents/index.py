@@ -73,6 +73,8 @@ class Index:
 
     def _under(self, keys: Iterable[Hashable]) -> list[Incident]:
         """Oldest first."""
+        if not self._ids:
+            return []
         found = [self.by_id[id] for id in {id for key in keys for id in self._ids.get(key, ())}]
         return sorted(found, key=lambda each: (each.opened_at, *causes_first(each))) if found[1:] else found
 

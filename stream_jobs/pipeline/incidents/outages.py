@@ -44,6 +44,8 @@ class Outages:
 
     def follow(self, window: Window) -> Iterator[Incident]:
         """The incidents whose outage this window changes."""
+        if not self._index.by_id:
+            return
         firing = [each for kind in _KINDS for each in self._index.firing(kind).values() if each.outage]
         firing.sort(key=lambda each: (bool(each.caused_by), each.opened_at, causes_first(each)))
         # A run that two faults have stopped is lost once.
@@ -64,6 +66,8 @@ class Outages:
     def stopped_by_hardware(self) -> dict[str, int]:
         """The runs that a fault of a GPU, a driver or a node has stopped or hung, each with its onset."""
         index, onsets_ms = self._index, dict[str, int]()
+        if not index.by_id:
+            return onsets_ms
         faults = (each for kind in _KINDS for each in index.firing(kind).values())
         pairs: list[tuple[Incident, Incident | None]] = []
         pairs += [(each, each) for each in faults if each.outage and each.outage.stalled_gpus]

@@ -1,13 +1,12 @@
 """Gives each attempt its allocated GPUs, and makes attempts of runs that no scheduler lists."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, KeysView
 from typing import NamedTuple
 
 from detectors.cluster import Allocation
 from schemas.clock import MINUTE_MS
 from schemas.runs import Attempt, Exit, RunGpu, RunPod
 from schemas.text import clean_name
-from stream_jobs.pipeline.fleet.last_samples import is_unbroken
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.fleet.state import Node
 from stream_jobs.pipeline.runs.attempts import Attempts
@@ -60,8 +59,8 @@ class BoundRuns:
     def _is_listed(self, run: str, holding: _Holding) -> bool:
         return bool(self._attempts.running(run) or (holding.allocation and holding.allocation.exits_known))
 
-    def nodes(self) -> list[str]:
-        return list(self._held)
+    def nodes(self) -> KeysView[str]:
+        return self._held.keys()
 
     def place(self, attempt: Attempt, name: str) -> None:
         """Adds a node to an attempt, with the GPUs that it has there. Those that it has had stay."""
@@ -86,14 +85,15 @@ class BoundRuns:
             attempt.other_pools += (pool,)
             self._attempts.touch(attempt)
 
-    def note_silence(self, now_ms: int) -> None:
+    def note_silence(self, since_ms: dict[str, int]) -> None:
         """A run that is gone when its node comes back ended about when the node fell silent."""
-        for name, node in self._fleet.nodes.items():
-            last = node.last_samples
-            if last.arrived_ms and not is_unbroken(now_ms - last.arrived_ms, last.interval_ms):
-                self._silent_since_ms[name] = last.arrived_ms
-            else:
-                self._silent_since_ms.pop(name, None)
+        # A node that has just been removed has yet to have its runs ended.
+        removed = {
+            name: at_ms
+            for name, at_ms in self._silent_since_ms.items()
+            if name in self._held and name not in self._fleet.nodes
+        }
+        self._silent_since_ms = removed | since_ms
 
     def follow(self, names: Iterable[str], now_ms: int) -> None:
         left: list[tuple[str, str, _Holding]] = []

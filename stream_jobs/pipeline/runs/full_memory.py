@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
-from detectors.arrays.columns import Bools
+from detectors.arrays.columns import Ints, where_true
 from detectors.window import Window
 from schemas.clock import MINUTE_MS
 from schemas.incidents import GpuRef
@@ -16,32 +14,32 @@ _FULL_SHARE = 0.97
 _LATELY_MS = 3 * MINUTE_MS
 
 
-def _is_full(window: Window) -> Bools:
-    full: Bools = window.readings.memory_peak_mib >= _FULL_SHARE * window.memory_total_mib
-    return full
-
-
 class FullMemory:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         # By run, the end of the last window in which one of its GPUs was full, and that GPU.
         self.by_run: dict[str, tuple[int, GpuRef]] = {}
 
-    def add(self, window: Window) -> None:
-        # In a run's first window, the memory may be that of the run before.
-        is_own = window.placement.since_ms <= window.end_ms - 1000 * window.length_s
+    def add(self, window: Window) -> Ints:
+        """Returns the slots that are full."""
         # A rank that dies first is followed by the others only when they time out.
         oldest_ms = window.end_ms - 10 * _LATELY_MS
         self.by_run = {run: each for run, each in self.by_run.items() if each[0] >= oldest_ms}
-        for slot in np.flatnonzero(is_own & _is_full(window)).tolist():
-            if gpu := self._fleet.by_slot.get(slot):
-                for share in gpu.shares:
-                    self.by_run[share.allocation.run] = window.end_ms, gpu.ref
+        if not len(
+            slots := where_true(window.readings.memory_peak_mib >= _FULL_SHARE * window.memory_total_mib)
+        ):
+            return slots
+        # In a run's first window, the memory may be that of the run before.
+        is_own = window.placement.since_ms[slots] <= window.end_ms - 1000 * window.length_s
+        for gpu in filter(None, map(self._fleet.by_slot.get, slots[is_own].tolist())):
+            for share in gpu.shares:
+                self.by_run[share.allocation.run] = window.end_ms, gpu.ref
+        return slots
 
-    def filled_at_exit(self, window: Window, attempts: Iterable[Attempt]) -> Iterator[tuple[Attempt, GpuRef]]:
+    def filled_at_exit(
+        self, window: Window, slots: Ints, attempts: Iterable[Attempt]
+    ) -> Iterator[tuple[Attempt, GpuRef]]:
         """The window in which a program dies closes after its exit, when it may have lost its GPUs."""
-        if not len(slots := np.flatnonzero(_is_full(window))):
-            return
         from_ms = window.end_ms - 1000 * window.length_s
         for attempt in attempts:
             if attempt.full_gpu or not (attempt.exit and attempt.started_ms <= from_ms <= attempt.exit.at_ms):

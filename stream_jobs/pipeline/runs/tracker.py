@@ -12,6 +12,7 @@ from schemas.cluster import ClusterNode, FleetObject, Pod, QueuedWork
 from schemas.incidents import GpuRef
 from schemas.runs import AFTER_EXIT_MS, Attempt
 from schemas.text import clean_name
+from stream_jobs.pipeline.fleet.last_samples import is_unbroken
 from stream_jobs.pipeline.fleet.model import ClusterModel
 from stream_jobs.pipeline.runs.attempts import Attempts
 from stream_jobs.pipeline.runs.bindings import BoundRuns
@@ -77,18 +78,25 @@ class RunTracker:
         self._bound.follow(names, now_ms)
 
     def add(self, window: Window) -> None:
-        self._memory.add(window)
-        for attempt, gpu in self._memory.filled_at_exit(window, self._attempts.by_id.values()):
+        if not len(full := self._memory.add(window)):
+            return
+        for attempt, gpu in self._memory.filled_at_exit(window, full, self._attempts.by_id.values()):
             attempt.full_gpu = gpu
             self._attempts.touch(attempt)
 
     def pass_time(self, now_ms: int) -> None:
-        self._watch.check(now_ms)
+        silent = {
+            name: last.arrived_ms
+            for name, node in self._fleet.nodes.items()
+            if (last := node.last_samples).arrived_ms
+            and not is_unbroken(now_ms - last.arrived_ms, last.interval_ms)
+        }
+        self._watch.check(now_ms, silent)
         self._pods.forget_removed(now_ms)
-        self._bound.note_silence(now_ms)
+        self._bound.note_silence(silent)
         self._began_ms = self._began_ms or now_ms
         if now_ms - self._began_ms > 12 * AFTER_EXIT_MS:
-            self.changed_nodes.update(name for name in self._bound.nodes() if name not in self._fleet.nodes)
+            self.changed_nodes.update(self._bound.nodes() - self._fleet.nodes.keys())
         for attempt in self._attempts.take_settled(now_ms):
             attempt.unwatched = self._watch.unwatched(attempt)
             self._attempts.let_go(attempt)

@@ -1,12 +1,13 @@
 """Knows since when each node has been watched closely enough to vouch for its hardware."""
 
+from collections.abc import Container
+from functools import lru_cache
+
 from schemas.clock import MINUTE_MS
-from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, NodeCollector
+from schemas.cluster import BLIND_PROBLEMS, DRIVER_PROBLEMS, GPU_PROBLEMS, PAUSED_PROBLEMS, Problem
 from schemas.runs import BEFORE_EXIT_MS, STALLED_MS, Attempt
 from schemas.text import listed
-from stream_jobs.pipeline.fleet.last_samples import is_unbroken
 from stream_jobs.pipeline.fleet.model import ClusterModel
-from stream_jobs.pipeline.fleet.state import Node
 
 _READINGS, _KERNEL_LOG = "readings", "kernel log"
 _NO_READINGS = {*BLIND_PROBLEMS, *DRIVER_PROBLEMS, *GPU_PROBLEMS, *PAUSED_PROBLEMS, "spool_full"}
@@ -19,11 +20,15 @@ class Watch:
         # By what is watched, and by node.
         self.since_ms: dict[str, dict[str, int]] = {_READINGS: {}, _KERNEL_LOG: {}}
 
-    def check(self, now_ms: int) -> None:
+    def check(self, now_ms: int, silent: Container[str]) -> None:
         found: dict[str, dict[str, int]] = {_READINGS: {}, _KERNEL_LOG: {}}
+        collectors = self._cache.collectors
         # A fleet's kernel log alone names many nodes over a long time, and has no readings.
         for name, node in self._fleet.nodes.items() if self._fleet.by_slot else ():
-            for what in _watched(node, self._cache.collector(name), now_ms):
+            if not node.last_samples.arrived_ms or name in silent:
+                continue
+            own = collectors.get(name)
+            for what in _watched(own.problems, own.limits, node.is_relayed) if own else (_READINGS,):
                 found[what][name] = self.since_ms[what].get(name, now_ms)
         self.since_ms = found
 
@@ -40,14 +45,9 @@ class Watch:
         return ""
 
 
-def _watched(node: Node, collector: NodeCollector | None, now_ms: int) -> list[str]:
-    last = node.last_samples
-    if not (last.arrived_ms and is_unbroken(now_ms - last.arrived_ms, last.interval_ms)):
-        return []
+@lru_cache(maxsize=256)
+def _watched(problems: tuple[Problem, ...], limits: tuple[str, ...], is_relayed: bool) -> tuple[str, ...]:
     # One GPU's problem becomes an incident on that GPU, and the others are watched as before.
-    problems = {each.kind for each in collector.problems if not each.gpu} if collector else set()
-    has_log = collector and not node.is_relayed and "no_kernel_log" not in collector.limits
-    return [
-        *[_READINGS] * problems.isdisjoint(_NO_READINGS),
-        *[_KERNEL_LOG] * bool(has_log and problems.isdisjoint(_NO_KERNEL_LOG)),
-    ]
+    kinds = {each.kind for each in problems if not each.gpu}
+    has_log = not is_relayed and "no_kernel_log" not in limits and kinds.isdisjoint(_NO_KERNEL_LOG)
+    return (_READINGS,) * kinds.isdisjoint(_NO_READINGS) + (_KERNEL_LOG,) * has_log

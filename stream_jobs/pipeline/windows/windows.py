@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from detectors.window import EngineReading, History, NodeStatus, Placement, Window
-from stream_jobs.pipeline.windows.aggregation import aggregate
+from stream_jobs.pipeline.windows.aggregation import SampleCells, aggregate
 from stream_jobs.pipeline.windows.buffer import WindowBuffer
 
 
@@ -12,6 +12,7 @@ class Windows:
         self.length_s, self.length_ms = length_s, length_s * 1000
         self.buffer = WindowBuffer(self.length_ms)
         self.history = History()
+        self._cells: SampleCells = []
 
     def close(
         self,
@@ -21,12 +22,16 @@ class Windows:
         status: NodeStatus,
         engines: Sequence[EngineReading],
     ) -> Window:
-        readings = aggregate(self.buffer.take(end_ms), placement.since_ms, status.model_limit_w)
+        readings, self._cells = aggregate(self.buffer.take(end_ms), placement.since_ms, status.model_limit_w)
         window = Window(
             end_ms, previous_end_ms, self.length_s, readings, placement, status, self.history, engines
         )
         self.history.add(window)
         return window
+
+    def drop_samples(self) -> None:
+        """Call once the last window has been evaluated. Detectors keep that window, but need no samples."""
+        self._cells.clear()
 
     def forget(self, slots: list[int]) -> None:
         self.buffer.drop(slots)

@@ -5,7 +5,7 @@ A scrape tells of the time since the one before, so what looked useful waits her
 
 import numpy as np
 
-from detectors.arrays.columns import Column, Columns, Floats, where_true
+from detectors.arrays.columns import Bools, Column, Columns, Floats, where_true
 from detectors.window import Window
 from detectors.workload.progress import WorkloadProgress
 from stream_jobs.pipeline.accounting.goodput.spans import SPAN_CELLS, Spans, drop, extend, take
@@ -15,7 +15,7 @@ from stream_jobs.pipeline.accounting.goodput.stalls import Activity
 class QuietServers(Columns):
     unscraped = Column(np.float64, 0, SPAN_CELLS)
 
-    def idle_in(self, window: Window, seen: Activity, useful_ms: Floats) -> Spans | None:
+    def idle_in(self, window: Window, seen: Activity, useful_ms: Floats, is_doubted: Bools) -> Spans | None:
         """The time that had looked useful, and that a scrape now shows to have had no request."""
         if not (replicas := window.of(WorkloadProgress).replicas):
             return None
@@ -28,7 +28,7 @@ class QuietServers(Columns):
         # A quiet server says nothing of a trainer in its run, or of its GPU's other sharers.
         is_server = ~np.isnan(scraped_ms) & window.placement.serving & (window.placement.sharers == 1)
         drop(self.unscraped, ~is_server)
-        extend(self.unscraped, useful_ms * is_server, seen.from_ms, seen.to_ms)
+        extend(self.unscraped, useful_ms * (is_server & ~is_doubted), seen.from_ms, seen.to_ms)
         slots, quiet = where_true(is_server), where_true(is_server & ~np.isnan(quiet_from_ms))
         later = take(self.unscraped, slots, scraped_ms[slots])
         idle = take(self.unscraped, quiet, quiet_from_ms[quiet])

@@ -29,7 +29,7 @@ def pace_in(window: Window, detectors: Sequence[WindowDetector], last_shares: Fl
     """None if nothing is slow. `last_shares` keeps each detector's figure until its next verdict."""
     runs, found = window.placement.run, None
     for detector, last in zip(detectors, last_shares.T, strict=True):
-        if not np.count_nonzero(is_serious := detector.is_seriously_suspected()):
+        if detector.is_calm() or not np.count_nonzero(is_serious := detector.is_seriously_suspected()):
             last[:] = 0
             continue
         if (verdicts := detector.verdicts) and verdicts.losing_gpus is not None:

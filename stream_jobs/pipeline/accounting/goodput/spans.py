@@ -27,7 +27,8 @@ def spans_of(slots: Ints, gpu_ms: Floats, from_ms: Floats, to_ms: Floats) -> Spa
 
 
 def extend(spans: Floats, gpu_ms: Floats, from_ms: Floats, to_ms: Floats) -> None:
-    grows = gpu_ms > 0
+    if not np.count_nonzero(grows := gpu_ms > 0):
+        return
     np.copyto(spans[:, FROM_MS], from_ms, where=grows & (spans[:, GPU_MS] == 0))
     np.copyto(spans[:, TO_MS], to_ms, where=grows)
     spans[:, GPU_MS] += gpu_ms

@@ -33,7 +33,7 @@ class Activity(NamedTuple):
 
 def _by_counters(window: Window) -> tuple[Bools, Bools]:
     """The GPUs whose workload moves, and those whose workload has work and stands still."""
-    moves, is_stalled = np.zeros((2, len(window.placement.run)), bool)
+    moves, is_stalled = np.zeros(size := len(window.allocated), bool), np.zeros(size, bool)
     for each in window.of(WorkloadProgress).replicas:
         moves[each.slots], is_stalled[each.slots] = each.is_current and each.is_moving, bool(each.stalls)
     return moves, is_stalled
@@ -41,19 +41,24 @@ def _by_counters(window: Window) -> tuple[Bools, Bools]:
 
 def activity_in(window: Window, is_broken: Bools) -> Activity:
     now, runs, waits = window.readings, window.placement.run, window.of(Barriers)
-    is_read = (now.working_share >= 0) & (runs >= 0) & (now.covered_s > 0)
+    is_read = (now.working_share >= 0) & window.allocated & (now.covered_s > 0)
     covered_ms = 1000 * now.covered_s * is_read
     working_ms = np.where(is_read, covered_ms * now.working_share, 0)
     # A broken GPU's idle time is booked to its pool.
     idle_ms = (covered_ms - working_ms) * ~is_broken
-    spins = (working_ms > 0) & waits.waiting & ~waits.ranks.working if waits.ranks else np.zeros_like(is_read)
-    # A broken GPU's readings prove no work, unless it is its run's only GPU.
-    works = (working_ms > 0) & ~spins & (~is_broken | (window.run_sizes == 1))
-    may_save = is_read & (group_count(works, runs) == 0)
     moves, is_stalled = _by_counters(window)
-    waiting_ms = working_ms * (spins & ~moves)
-    # A counter may have moved just before a fault stopped its run, so it vouches only for GPUs that spin.
-    is_vouched = moves & (group_count(spins, runs) > 0) & (group_count(is_broken, runs) == 0)
+    works = is_busy = working_ms > 0
+    if np.count_nonzero(is_broken):
+        # A broken GPU's readings prove no work, unless it is its run's only GPU.
+        works = is_busy & (~is_broken | (window.run_sizes == 1))
+    waiting_ms, is_vouched = np.zeros(len(runs)), np.zeros(len(runs), bool)
+    if waits.ranks and np.count_nonzero(waits.waiting):
+        spins = is_busy & waits.waiting & ~waits.ranks.working
+        works, waiting_ms = works & ~spins, working_ms * (spins & ~moves)
+        # A counter may have moved just before a fault stopped its run, so it vouches only for GPUs that spin.
+        is_vouched = moves & (group_count(spins, runs) > 0) & (group_count(is_broken, runs) == 0)
+    if np.count_nonzero(may_save := is_read & ~works):
+        may_save &= group_count(works, runs) == 0
     return Activity(
         is_read,
         from_ms=now.last_ms - covered_ms,
@@ -77,8 +82,9 @@ def hangs_in(detectors: Iterable[WindowDetector], capacity: int) -> Hangs | None
     """From the detectors' own state, which no mute, silence or grouping touches. None if there are none."""
     found = None
     for detector in detectors:
-        if not np.count_nonzero(is_suspected := detector.is_suspected()):
+        if detector.is_calm():
             continue
+        is_suspected = detector.is_suspected()
         # An incident stays open for a while after its run is back at work.
         goes_on = is_suspected & ((detector.verdicts.levels if detector.verdicts else UNKNOWN) != CLEAR)
         since_ms = np.where(goes_on & detector.is_firing(), detector.suspected_since_ms(), np.nan)

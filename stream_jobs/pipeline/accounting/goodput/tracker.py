@@ -89,18 +89,21 @@ class GoodputTracker(Columns):
         """Call after every detector has seen the window."""
         seen = activity_in(window, self._ledger.is_broken())
         self._note_first_samples(window, seen)
-        self.ongoing_shares[seen.is_read] = 0
+        np.copyto(self.ongoing_shares, 0, where=seen.is_read[:, None])
         seen, is_doubted = self._follow_stalls(window, self._follow_edges(window, seen))
         self._follow_start(seen)
         useful_ms = self._follow_pace(window, seen)
-        if quiet := self._quiet.idle_in(window, seen, useful_ms * ~is_doubted):
+        if quiet := self._quiet.idle_in(window, seen, useful_ms, is_doubted):
             self._lose("waiting", quiet)
-        drop(self.doubted, seen.is_read & ~is_doubted)
-        extend(self.doubted, useful_ms * is_doubted, seen.from_ms, seen.to_ms)
+        if np.count_nonzero(is_doubted) or np.count_nonzero(self.doubted[:, GPU_MS]):
+            drop(self.doubted, seen.is_read & ~is_doubted)
+            extend(self.doubted, useful_ms * is_doubted, seen.from_ms, seen.to_ms)
         # Only work that follows a pause shows that the pause was no failure.
         works = seen.is_read & ~seen.is_paused
-        drop(self.unsaved, self.may_have_saved & works)
-        self.may_have_saved[:] = (self.may_have_saved & ~works) | seen.may_save
+        if np.count_nonzero(has_saved := self.may_have_saved & works):
+            drop(self.unsaved, has_saved)
+            self.may_have_saved[has_saved] = False
+        self.may_have_saved[seen.may_save] = True
         extend(self.unsaved, useful_ms * works, seen.from_ms, seen.to_ms)
         np.copyto(self.seen_ms, seen.to_ms, where=seen.is_read)
         self.close(window.end_ms)
@@ -161,8 +164,9 @@ class GoodputTracker(Columns):
         self._lose_now("waiting", seen.waiting_ms, seen)
         may_get_cause = seen.is_paused | is_doubted | (self.starts_by_ms > 0)
         drop(self.stalled, seen.is_read & ~may_get_cause)
-        still_ms = (seen.waiting_ms + seen.idle_ms) * (may_get_cause & ~is_lost)
-        extend(self.stalled, still_ms, seen.from_ms, seen.to_ms)
+        if np.count_nonzero(may_get_cause):
+            still_ms = (seen.waiting_ms + seen.idle_ms) * (may_get_cause & ~is_lost)
+            extend(self.stalled, still_ms, seen.from_ms, seen.to_ms)
         return seen, is_doubted
 
     def _follow_start(self, seen: Activity) -> None:

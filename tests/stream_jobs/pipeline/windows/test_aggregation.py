@@ -12,7 +12,7 @@ def test_gpus_with_any_number_of_samples_are_each_aggregated_from_their_own():
     slots = rng.permutation(np.repeat(np.arange(1500), rng.choice([0, 1, 3, 3, 3, 3, 30], 1500)))
     time_ms, power_w = rng.integers(0, 30_000, len(slots)), rng.choice([np.nan, -1, 90, 300, 700], len(slots))
     since_ms = rng.choice([0, 20_000], 1500)
-    readings = aggregate(
+    readings, _ = aggregate(
         Rows(time_ms, np.full(len(slots), 1000), slots, ("power_w",), power_w[:, None]),
         since_ms,
         np.full(1500, np.nan),
