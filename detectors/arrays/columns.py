@@ -1,7 +1,7 @@
 """State as named arrays with one row per slot, which grow, reset and snapshot together."""
 
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,13 @@ from schemas.array_types import Floats as Floats
 from schemas.array_types import Ints as Ints
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
-_NARROW_CELLS = 5
 
 
 class Column(Generic[_Scalar]):
     """Declares one array of a `Columns` class. A `width` makes it a ring of that many cells per slot."""
+
+    # numpy is slow along short rows, and a window writes one cell of every slot.
+    _order: Literal["C", "F"] = "F"
 
     def __init__(self, dtype: type[_Scalar], fill: float = 0, width: int | None = None) -> None:
         self.dtype = dtype
@@ -33,9 +35,16 @@ class Column(Generic[_Scalar]):
         owner.declared = {**owner.declared, name: self}
 
     def blank(self, slots: int) -> NDArray[_Scalar]:
-        # numpy is slow along short rows, so a few cells for each slot are laid out as so many arrays.
-        narrow = self.cell_shape and self.cell_shape[0] <= _NARROW_CELLS
-        return np.full((slots, *self.cell_shape), self.fill, self.dtype, "F" if narrow else "C")
+        return np.full((slots, *self.cell_shape), self.fill, self.dtype, self._order)
+
+    def laid_out(self, array: NDArray[Any]) -> NDArray[_Scalar]:
+        return array.astype(self.dtype, self._order, copy=False)
+
+
+class RowColumn(Column[_Scalar]):
+    """For cells that are mostly read a slot at a time, or as one flat array."""
+
+    _order = "C"
 
 
 class Columns:
@@ -88,7 +97,7 @@ class Columns:
         if fits := self.fits(saved):
             for name, each in self.declared.items():
                 if len(saved[name]):
-                    self._put(name, saved[name].astype(each.dtype, copy=False))
+                    self._put(name, each.laid_out(saved[name]))
                 elif name in self._made:
                     self._made[name][:] = each.fill
         return fits
@@ -120,7 +129,7 @@ def write_ring(ring: Floats, step_ms: int, previous_ms: int, now_ms: int, values
     ring[:, current % width] = values if previous < current else np.fmin(ring[:, current % width], values)
 
 
-def read_ring(ring: Floats, step_ms: int, now_ms: int, slots: Ints, most: int | None = None) -> Floats:
+def read_ring(ring: Floats, step_ms: int, now_ms: int, slots: Ints | slice, most: int | None = None) -> Floats:
     """Those slots' cells, oldest first, or only the `most` newest."""
     width = ring.shape[1]
     end = ((now_ms - 1) // step_ms + 1) % width

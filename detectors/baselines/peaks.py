@@ -6,7 +6,7 @@ Unlike the rest of a baseline it learns from every window, since a request must 
 import numpy as np
 from msgspec.structs import replace
 
-from detectors.arrays.columns import Column, Columns, Floats, Ints, where_true
+from detectors.arrays.columns import Column, Columns, Floats, Ints, RowColumn, where_true
 from detectors.window import Window
 from schemas.clock import DAY_MS
 from schemas.store import PEAK_DAYS, DayPeaks
@@ -32,8 +32,8 @@ class Peaks(Columns):
     used_gpus = Column(np.float64)
     divided = Column(np.bool_)
     # For how long its busiest GPU was in each band.
-    utilization_s = Column(np.int32, 0, _BANDS)
-    load_s = Column(np.int32, 0, _BANDS)
+    utilization_s = RowColumn(np.int32, 0, _BANDS)
+    load_s = RowColumn(np.int32, 0, _BANDS)
 
     def __init__(self) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from math import isnan
 import numpy as np
 from msgspec.structs import replace
 
-from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, where_true
+from detectors.arrays.columns import Bools, Column, Columns, Floats, Ints, RowColumn, where_true
 from detectors.arrays.slots import Slots, roomy
 from detectors.baselines.peaks import Peaks
 from detectors.window import Window
@@ -125,21 +125,21 @@ class RunningMeans(Columns):
 
 
 class _AllDay(RunningMeans):
-    mean = Column(np.float64, 0, len(Quantity))
-    deviation = Column(np.float64, 0, len(Quantity))
-    learned_s = Column(np.float64, 0, len(Quantity))
+    mean = RowColumn(np.float64, 0, len(Quantity))
+    deviation = RowColumn(np.float64, 0, len(Quantity))
+    learned_s = RowColumn(np.float64, 0, len(Quantity))
 
 
 class _Hourly(RunningMeans):
-    mean = Column(np.float32, 0, len(SEASONAL) * HOURS)
-    deviation = Column(np.float32, 0, len(SEASONAL) * HOURS)
-    learned_s = Column(np.float32, 0, len(SEASONAL) * HOURS)
+    mean = RowColumn(np.float32, 0, len(SEASONAL) * HOURS)
+    deviation = RowColumn(np.float32, 0, len(SEASONAL) * HOURS)
+    learned_s = RowColumn(np.float32, 0, len(SEASONAL) * HOURS)
 
 
 class _OneMean(RunningMeans):
-    mean = Column(np.float64, 0, 1)
-    deviation = Column(np.float64, 0, 1)
-    learned_s = Column(np.float64, 0, 1)
+    mean = RowColumn(np.float64, 0, 1)
+    deviation = RowColumn(np.float64, 0, 1)
+    learned_s = RowColumn(np.float64, 0, 1)
 
 
 class Baselines(Columns):
@@ -147,8 +147,8 @@ class Baselines(Columns):
 
     used_ms = Column(np.int64)
     # The last few runs, newest last.
-    run_duration_s = Column(np.float64, np.nan, _PAST_RUNS)
-    run_memory_mib = Column(np.float64, np.nan, _PAST_RUNS)
+    run_duration_s = RowColumn(np.float64, np.nan, _PAST_RUNS)
+    run_memory_mib = RowColumn(np.float64, np.nan, _PAST_RUNS)
 
     def __init__(self, stored: Iterable[Baseline] = ()) -> None:
         super().__init__()
@@ -220,13 +220,11 @@ class Baselines(Columns):
         self, quantities: Sequence[Quantity], owners: Ints, values: Floats, covered_s: Floats, healthy: Bools
     ) -> None:
         """`values` has a row for each of `quantities`, which are consecutive."""
-        if not np.count_nonzero(learns := healthy & (owners >= 0)):
-            return
-        rows, gpus = (known := learns & (values == values)).nonzero()
-        if len(gpus):
-            owners = owners[gpus].astype(np.intp)
+        if len(cells := where_true((healthy & (owners >= 0) & (values == values)).ravel())):
+            rows = cells // len(owners)
+            gpus = cells - rows * len(owners)
             self.all_day.learn_each(
-                rows + int(quantities[0]), owners, values[known], covered_s[gpus], _MEMORY_S
+                rows + int(quantities[0]), owners[gpus], values.ravel()[cells], covered_s[gpus], _MEMORY_S
             )
 
     def learn_hour(

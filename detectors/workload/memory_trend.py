@@ -193,7 +193,7 @@ class MemoryTrend(Stage[Leaks]):
         step_ms = _FINE_STEP_S * 1000
         minute = (window.end_ms - 1) // step_ms
         if minute > (window.previous_end_ms - 1) // step_ms:
-            recent = self.fine_mib[:, np.arange(minute - _HIGH_CELLS, minute + 1) % self.fine_mib.shape[1]]
+            recent = read_ring(self.fine_mib, step_ms, window.end_ms, slice(None), _HIGH_CELLS + 1)
             np.fmax(self.high_mib, np.fmin.reduce(recent, axis=1), out=self.high_mib)
         self.new_high_ms[floor_mib > self.high_mib + _NEW_HIGH_MIB] = window.end_ms
 
