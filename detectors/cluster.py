@@ -137,7 +137,10 @@ class GpuSettings:
         self._choices, self._chosen = choices, chosen
 
     def __getattr__(self, name: str) -> Floats:
-        cells: Floats = np.array([getattr(each, name) for each in self._choices], np.float64)[self._chosen]
+        values: Floats = np.array([getattr(each, name) for each in self._choices], np.float64)
+        # Most settings are the same for all GPUs, and then need no memory for each.
+        is_uniform = (values == values[0]).all()
+        cells = np.broadcast_to(values[0], self._chosen.shape) if is_uniform else values[self._chosen]
         setattr(self, name, cells)
         return cells
 

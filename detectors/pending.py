@@ -125,20 +125,19 @@ class Pending(Columns):
                 fresh
             ]
         self.suspected_ms[slots] = window.end_ms
-        self.suspected_s[slots] += np.maximum(covered_s, 1e-3)
-        hold_s = policy.hold_s[slots] - JITTER_S
+        self.suspected_s[slots] = suspected_s = self.suspected_s[slots] + np.maximum(covered_s, 1e-3)
+        hold_s = policy.hold_s[slots]
         serious_s = self.serious_s[slots] + np.where(levels > INFO, covered_s, -covered_s)
-        self.serious_s[slots] = np.minimum(np.maximum(serious_s, 0), policy.hold_s[slots])
+        self.serious_s[slots] = serious_s = np.minimum(np.maximum(serious_s, 0), hold_s)
         if verdicts.losing_gpus is not None:
             self.lost_gpu_s[slots] += covered_s * verdicts.losing_gpus[slots]
         self.clear_s[slots] = np.maximum(self.clear_s[slots] - policy.clear_weight * covered_s, 0)
-        self.critical_s[slots] = np.where(levels == CRITICAL, self.critical_s[slots] + covered_s, 0)
+        self.critical_s[slots] = critical_s = (self.critical_s[slots] + covered_s) * (levels == CRITICAL)
 
-        noted = self.suspected_s[slots] >= (
-            hold_s if policy.info_s is None else np.minimum(policy.info_s[slots] - JITTER_S, hold_s)
-        )
-        top = np.where(self.critical_s[slots] >= policy.critical_after_s, CRITICAL, WARNING)
-        earned = np.where(self.serious_s[slots] >= hold_s, top, np.where(noted, INFO, CLEAR))
+        info_s = hold_s if policy.info_s is None else np.minimum(policy.info_s[slots], hold_s)
+        noted = np.where(suspected_s >= info_s - JITTER_S, INFO, CLEAR)
+        top = np.where(critical_s >= policy.critical_after_s, CRITICAL, WARNING)
+        earned = np.where(serious_s >= hold_s - JITTER_S, top, noted)
         self.level[slots] = np.maximum(self.level[slots], np.minimum(earned, levels))
 
     def _clear(self, slots: Ints, verdicts: Verdicts) -> None:

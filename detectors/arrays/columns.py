@@ -129,7 +129,9 @@ def write_ring(ring: Floats, step_ms: int, previous_ms: int, now_ms: int, values
     ring[:, current % width] = values if previous < current else np.fmin(ring[:, current % width], values)
 
 
-def read_ring(ring: Floats, step_ms: int, now_ms: int, slots: Ints | slice, most: int | None = None) -> Floats:
+def read_ring(
+    ring: Floats, step_ms: int, now_ms: int, slots: Ints | slice, most: int | None = None
+) -> Floats:
     """Those slots' cells, oldest first, or only the `most` newest."""
     width = ring.shape[1]
     end = ((now_ms - 1) // step_ms + 1) % width

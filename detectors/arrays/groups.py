@@ -84,13 +84,22 @@ def group_highest(values: Floats, groups: Ints) -> Floats:
     return highest[bins]
 
 
-def is_below_median(values: Floats, groups: Ints, share: float) -> Bools:
-    """Under that share of its group's upper median. Only groups in which that is possible are sorted."""
-    below: Bools = values < share * group_highest(np.fmax(values, 0), groups)
-    if np.count_nonzero(below):
-        slots = where_true(group_count(below, groups) > 0)
-        below[slots] = values[slots] < share * GroupStats(values[slots], groups[slots]).upper_median
-    return below
+def in_groups_with(mask: Bools, groups: Ints) -> Ints:
+    """The slots of the groups that have any such GPU. Sorting only those costs a large cluster far less."""
+    return where_true(group_count(mask, groups) > 0 if np.count_nonzero(mask) else mask)
+
+
+def is_below_highest(values: Floats, groups: Ints, share: float = 1) -> Bools:
+    """Only such a GPU can be under that share of its group's median."""
+    return values < share * group_highest(np.fmax(values, 0), groups)
+
+
+def upper_median_in(slots: Ints, values: Floats, groups: Ints) -> Floats:
+    """For slots that make up whole groups; NaN for all others."""
+    medians = np.full(len(values), np.nan)
+    if len(slots):
+        medians[slots] = GroupStats(values[slots], groups[slots]).upper_median
+    return medians
 
 
 def share_of_job_loss(slowdown: Floats, suspect: Bools, groups: Ints) -> Floats:

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from detectors.arrays.columns import Bools, Column, Floats, any_in_row, where_true
 from detectors.arrays.counters import add_to_streak, fade_in, rise, rise_took_s, total_of
-from detectors.arrays.groups import GroupStats, group_count
+from detectors.arrays.groups import GroupStats, group_count, in_groups_with, is_below_highest
 from detectors.baselines.table import Baselines
 from detectors.causes import near_on_node
 from detectors.cluster import GpuSettings
@@ -309,8 +309,10 @@ def _links_up(window: Window, full_links: Floats) -> Floats:
 
 def _most_have(values: Floats, window: Window) -> Floats:
     """What most GPUs of the node have, for a link that was already bad when it was first seen."""
-    if not np.count_nonzero(values > np.fmin.reduce(values)):
-        # Where all are alike, each has what most have.
+    nodes = window.node_status.node
+    if not len(slots := in_groups_with(is_below_highest(values, nodes), nodes)):
         return values
-    on_node = GroupStats(values, window.node_status.node)
-    return np.where(on_node.size >= 4, on_node.lower_median, np.nan)
+    # On the other nodes all are alike, so each has what most have.
+    most, on_node = values.copy(), GroupStats(values[slots], nodes[slots])
+    most[slots] = np.where(on_node.size >= 4, on_node.lower_median, np.nan)
+    return most

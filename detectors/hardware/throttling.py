@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Floats, Ints
-from detectors.arrays.groups import GroupStats, share_of_job_loss
+from detectors.arrays.groups import GroupStats, in_groups_with, share_of_job_loss, upper_median_in
 from detectors.arrays.period_sums import Weighted
 from detectors.baselines.table import WHEN_BUSY, Baselines, Quantity
 from detectors.causes import (
@@ -238,15 +238,15 @@ class Throttling(CutShortDetector):
         shortfall = 1 - now.busy_clock_mhz / clock_mhz
         if not np.count_nonzero(slow := shortfall >= settings.min_shortfall):
             return _Comparison(_PEERS, clock_mhz, np.full(self.capacity, np.nan), shortfall, slow, slow)
-        power_w = GroupStats(now.busy_power_w, groups).upper_median
-        limit_cut = slow & _is_below(now.power_limit_w, GroupStats(now.power_limit_w, groups).upper_median)
+        median_of = partial(upper_median_in, in_groups_with(slow, groups), groups=groups)
+        power_w = median_of(now.busy_power_w)
+        limit_cut = slow & _is_below(now.power_limit_w, median_of(now.power_limit_w))
 
         # The slowest healthy GPU draws the most power: it is leaky silicon, or it has more to do.
         leaky = ~_is_below(now.busy_power_w, power_w) & (shortfall < settings.min_shortfall + _SILICON_MARGIN)
         works_harder = _is_below(power_w, now.busy_power_w) & (shortfall < _BEYOND_DOUBT)
         coasting = (now.utilization_pct < FULL_LOAD_PCT) & (
-            window.placement.serving
-            | (now.utilization_pct < 0.8 * GroupStats(now.utilization_pct, groups).upper_median)
+            window.placement.serving | (now.utilization_pct < 0.8 * median_of(now.utilization_pct))
         )
         excused = ((leaky | works_harder) & ~is_hot(window)) | coasting | is_at_power_limit(window)
         suspect = slow & (flagged | limit_cut | ~excused)

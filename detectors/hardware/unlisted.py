@@ -56,7 +56,7 @@ class UnlistedDetector(Detector):
         assert isinstance(event, NodeEvent)
         node, problems = event.node, self.cluster.problems(event.node.name)
         subject, incidents = _PREFIX + node.name, self.cluster.incidents(self.kind)
-        if not (problems or self._since_ms or incidents):
+        if not (problems or node.name in self._since_ms or subject in incidents):
             return ()
         explanation = next(filter(None, (self.explain(node, each) for each in problems)), None)
         if isinstance(event, NodeRemoved) or not explanation:

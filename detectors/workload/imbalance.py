@@ -11,7 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from detectors.arrays.columns import Bools, Column, Floats, Ints, any_in_row, where_true
-from detectors.arrays.groups import GroupStats, group_count, is_below_median, share_of_job_loss
+from detectors.arrays.groups import (
+    GroupStats,
+    group_count,
+    in_groups_with,
+    is_below_highest,
+    share_of_job_loss,
+    upper_median_in,
+)
 from detectors.baselines.table import Baselines
 from detectors.causes import (
     BROKEN_RUN,
@@ -221,9 +228,10 @@ class Imbalance(WindowDetector):
 
     def _excuse_slow_ranks(self, window: Window, groups: Ints, gap: Floats) -> None:
         """Takes away the gap in power where a lower clock explains it."""
-        slow = is_below_median(window.readings.busy_clock_mhz, groups, _SLOW_CLOCK)
-        if not np.count_nonzero(slow):
+        clock_mhz = window.readings.busy_clock_mhz
+        if not len(slots := in_groups_with(is_below_highest(clock_mhz, groups, _SLOW_CLOCK), groups)):
             return
+        slow = clock_mhz < _SLOW_CLOCK * upper_median_in(slots, clock_mhz, groups)
         self.throttled_ms[group_count(slow & (gap[:, _POWER] < -0.5), groups) > 0] = window.end_ms
         # The rank that the others wait for sags at its power cap, and that is the very one to find.
         gap[:, _POWER][group_count(slow & (gap[:, _POWER] < 0), groups) > 0] = 0

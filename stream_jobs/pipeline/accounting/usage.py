@@ -258,9 +258,7 @@ def _fresh_for_ms(node: Node) -> float:
 def _tenths(ring: Floats, wanted: Bools, written_until_ms: int, end_ms: int) -> bytes:
     """The whole minutes up to `end_ms`, from a ring that may have been written to since, or not so far."""
     ahead = (written_until_ms - 1) // MINUTE_MS - (end_ms - 1) // MINUTE_MS
-    cells = read_ring(ring, MINUTE_MS, written_until_ms, slice(None))[
-        :, 1 - ahead : _RING - max(ahead, 0)
-    ]
+    cells = read_ring(ring, MINUTE_MS, written_until_ms, slice(None))[:, 1 - ahead : _RING - max(ahead, 0)]
     tenths = np.full((len(ring), USAGE_MINUTES), NO_TENTHS, "<u2")
     tenths[:, : cells.shape[1]] = np.fmin(cells * 10 + 0.5, NO_TENTHS)
     tenths[~wanted] = NO_TENTHS
