@@ -10,6 +10,8 @@ from schemas.cluster import FleetObject
 from schemas.events import LoggedFault, Xid
 from schemas.incidents import Incident, Resolution
 
+REFRESH_S = 300
+
 
 @dataclass
 class Event:
@@ -19,8 +21,10 @@ class Event:
 @dataclass
 class WindowClosed(Event):
     window: Window
-    # Every five minutes, when all open incidents get fresh figures.
+    # Every `REFRESH_S`, when open incidents get fresh figures.
     refresh: bool
+    # A recording has ended, so no later refresh will come.
+    is_last: bool = False
 
 
 @dataclass

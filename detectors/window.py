@@ -305,9 +305,10 @@ class Window:
         """Those slots' last cells, oldest first."""
         return read_ring(ring, self.length_s * 1000, self.end_ms, slots, windows)
 
-    def ends_period(self, period_s: int) -> bool:
-        """Whether a multiple of `period_s` has come since the last window, by the log's time."""
-        return self.end_ms // (1000 * period_s) > self.previous_end_ms // (1000 * period_s)
+    def ends_period(self, period_s: int, early_s: int = 0) -> bool:
+        """Whether the log's time has passed `early_s` before a multiple of `period_s` since the last window."""
+        before_s, now_s = self.previous_end_ms // 1000 + early_s, self.end_ms // 1000 + early_s
+        return now_s // period_s > before_s // period_s
 
     def series(self, name: str, unit: str, ring: Floats, slots: Ints, step_s: int | None = None) -> Series:
         """The median of those slots' rows in a ring."""

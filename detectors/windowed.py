@@ -1,9 +1,10 @@
 """The base class of window detectors: verdicts that outlast their pending period become findings."""
 
 import dataclasses
+import zlib
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from detectors.arrays.state import Section, nest, unnest
 from detectors.base import Detector
 from detectors.baselines.table import Baselines
 from detectors.cluster import Allocation, Cluster, Gpu, GpuSettings, find_gpu, is_replaced
-from detectors.events import Event, Finished, GpusReleased, NodeRemoved, Resumed, WindowClosed
+from detectors.events import REFRESH_S, Event, Finished, GpusReleased, NodeRemoved, Resumed, WindowClosed
 from detectors.findings import MAX_FAULTS, Cleared, Explanation, Finding, Firing, GpuFault, owner_of
 from detectors.pending import Pending, for_sparse_samples
 from detectors.settings import Profile
@@ -44,6 +45,8 @@ class WindowDetector(Detector):
     info_can_be_raised: ClassVar[bool] = False
     # It is evaluated at multiples of this, by the log's time, and only `follow`s the windows between.
     every_s: ClassVar[int] = 0
+    # For slow trouble that a fleet has much of: an incident at `info` is refreshed once in so many times.
+    refreshes_apart: ClassVar[int] = 1
     # Whether it learns baselines. Others read those, so it is evaluated even where it is turned off.
     learns: ClassVar[bool] = False
 
@@ -181,7 +184,7 @@ class WindowDetector(Detector):
         self.verdicts = verdicts
         moved = set(self._pending.advance(window, verdicts).tolist())
         if event.refresh:
-            moved.update(np.flatnonzero(self._pending.level).tolist())
+            moved.update(self._to_refresh(event))
         subjects = self._subjects_of(map(cluster.gpu, moved))
         unmuted = cluster.unmuted_subjects(self.kind)
         subjects.update(each.removeprefix(self._prefix) for each in unmuted if each.startswith(self._prefix))
@@ -190,6 +193,16 @@ class WindowDetector(Detector):
         lasted_s = (window.end_ms - self._pending.since_ms) / 1000
         found = (self._review(subject, moved, verdicts, event, lasted_s) for subject in sorted(subjects))
         return list(filter(None, found))
+
+    def _to_refresh(self, event: WindowClosed) -> Iterator[int]:
+        """The slots of the subjects whose turn it is. They take turns, so that no window has all the work."""
+        levels, period_s = self._pending.level, self.refreshes_apart * REFRESH_S
+        for slot in np.flatnonzero(levels).tolist():
+            if self.refreshes_apart > 1 and levels[slot] == INFO and not event.is_last:
+                turn = zlib.crc32((self.subject_of(self.cluster.gpu(slot)) or "").encode())
+                if not event.window.ends_period(period_s, turn * REFRESH_S):
+                    continue
+            yield slot
 
     def _with_severity_settings(self, verdicts: Verdicts) -> Verdicts:
         overrides, section = self.cluster.overrides, self._section

@@ -39,6 +39,7 @@ class PowerLimit(WindowDetector):
     needs = (("utilization_pct",), ("power_limit_w", "clock_reasons"))
     also_reads = ("power_w",)
     info_can_be_raised = True
+    refreshes_apart = 3
 
     def evaluate(self, window: Window, settings: GpuSettings, baselines: Baselines) -> Verdicts | None:
         now = window.readings

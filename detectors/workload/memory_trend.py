@@ -74,6 +74,8 @@ _HIGH_CELLS = 10
 _NEW_HIGH_MIB = 24
 # Steps may come once an hour. After longer than that with no new high, memory is not rising.
 _LONGEST_REST_MS = 65 * 60_000
+# How often such a GPU is examined. A new high ends its rest at once.
+_AT_REST_EVERY_S = 300
 _LONGEST_SAWTOOTH_S, _LARGEST_SAWTOOTH_MIB, _NO_TIME_TO_WAIT_S = 42 * 60, 28 * 1024, 15 * 60
 
 
@@ -151,18 +153,21 @@ class MemoryTrend(Stage[Leaks]):
     high_mib = Column(np.float32, np.nan)
     new_high_ms = Column(np.int64)
     last_jump_mib = Column(np.float32, np.nan)
+    # When its scales were last looked at, and what they showed.
+    examined_ms = Column(np.int64)
+    was_rising = Column(np.bool_)
+    was_settled = Column(np.bool_)
 
     def run(self, window: Window, cluster: Cluster, refresh: bool) -> Leaks:
         now, owners, baselines = window.readings, window.placement.baseline, cluster.baselines
         floor_mib = self._record_floor(window)
         free_mib = np.maximum(window.memory_total_mib - floor_mib, 0)
         self._track_sawtooth(floor_mib)
+        self._follow_high(window, floor_mib)
         trend = self._trend(window, cluster.overrides.settings_by_gpu("memory_leak"), floor_mib, free_mib)
         left_s = free_mib / trend.rate_mib_per_s
-        self._follow_high(window, floor_mib)
-        trend.leaking[:] &= (floor_mib >= self.high_mib) & (
-            self.new_high_ms >= window.end_ms - _LONGEST_REST_MS
-        )
+        if np.count_nonzero(trend.leaking):
+            trend.leaking[:] &= (floor_mib >= self.high_mib) & self._has_new_high(window)
 
         familiar, unproven = np.zeros(self.capacity, bool), ~trend.leaking
         if len(slots := where_true(trend.leaking)):
@@ -196,6 +201,9 @@ class MemoryTrend(Stage[Leaks]):
             recent = read_ring(self.fine_mib, step_ms, window.end_ms, slice(None), _HIGH_CELLS + 1)
             np.fmax(self.high_mib, np.fmin.reduce(recent, axis=1), out=self.high_mib)
         self.new_high_ms[floor_mib > self.high_mib + _NEW_HIGH_MIB] = window.end_ms
+
+    def _has_new_high(self, window: Window) -> Bools:
+        return self.new_high_ms >= window.end_ms - _LONGEST_REST_MS
 
     def _may_yet_stop(self, window: Window, slots: Ints, floor_mib: Floats, left_s: Floats) -> Bools:
         """A young, modest rise may still be given back, so it can wait while there is time to."""
@@ -261,8 +269,30 @@ class MemoryTrend(Stage[Leaks]):
         # Most GPUs have not grown in hours, and need no closer look.
         trend.settled[:] = ~grown & ~np.isnan(floor_mib)
         trend.settled[:] &= self.age_s >= (_BLOCKS - 1) * _SCALES[_DEFAULT_SCALE].block_s
-        if not len(slots := where_true(grown)):
+        if not np.count_nonzero(grown):
             return trend
+        if len(slots := where_true(grown & self._is_due(window))):
+            self._examine(window, settings, slots, floor_mib, free_mib, trend)
+            self.examined_ms[slots] = window.end_ms
+            self.was_rising[slots], self.was_settled[slots] = trend.leaking[slots], trend.settled[slots]
+        np.copyto(trend.settled, self.was_settled, where=grown)
+        return trend
+
+    def _is_due(self, window: Window) -> Bools:
+        """A trend first shows with a new cell, so until one does, a GPU's first reading in each is enough."""
+        every_ms = 1000 * np.where(self._has_new_high(window), _FINE_STEP_S, _AT_REST_EVERY_S)
+        due: Bools = self.was_rising | ((window.end_ms - 1) // every_ms * every_ms >= self.examined_ms)
+        return due
+
+    def _examine(
+        self,
+        window: Window,
+        settings: GpuSettings,
+        slots: Ints,
+        floor_mib: Floats,
+        free_mib: Floats,
+        trend: _Trend,
+    ) -> None:
         rings = {
             step_s: read_ring(self._ring(step_s), step_s * 1000, window.end_ms, slots)
             for step_s in (_FINE_STEP_S, _COARSE_STEP_S)
@@ -275,7 +305,6 @@ class MemoryTrend(Stage[Leaks]):
             stepped &= ~trend.leaking[slots] & (self.worked_s[slots] >= _MOSTLY_AT_WORK * self.age_s[slots])
             if len(slots := slots[stepped]):
                 self._find_step_trends(settings, slots, rings[_FINE_STEP_S][stepped], free_mib[slots], trend)
-        return trend
 
     def _evaluate_each_scale(
         self,

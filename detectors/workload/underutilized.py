@@ -53,6 +53,7 @@ class Underutilized(WindowDetector):
     needs = (("utilization_pct",),)
     also_reads = ("sm_activity_pct", "memory_used_mib")
     info_can_be_raised = True
+    refreshes_apart = 3
 
     load_pct = Column(np.float32)
     has_worked = Column(np.bool_)

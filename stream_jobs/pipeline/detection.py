@@ -62,14 +62,14 @@ class Detection:
         if self._unrepaired.note_change(before, after, at_ms):
             self.tracker.raise_unrepaired(self._unrepaired, None, at_ms)
 
-    def evaluate(self, window: Window, at_ms: int, refresh: bool) -> None:
+    def evaluate(self, window: Window, at_ms: int, refresh: bool, is_last: bool) -> None:
         """Adds what the stages work out to the window."""
         self._cluster.unmuted = unmuted = self.tracker.lift_mutes(at_ms)
         for own in self._unrepaired.awaited(window):
             unmuted.setdefault(own.kind, set()).add(own.subject)
         # All at once, since no stage may depend on another.
         window.results.update({type(each): each.run(window, self._cluster, refresh) for each in self._stages})
-        self.dispatch(WindowClosed(at_ms, window, refresh))
+        self.dispatch(WindowClosed(at_ms, window, refresh, is_last))
         self.tracker.follow_outages(window, at_ms)
         self.tracker.raise_unrepaired(self._unrepaired, window, at_ms)
         if refresh:

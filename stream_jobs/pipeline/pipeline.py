@@ -8,8 +8,7 @@ import numpy as np
 
 from detectors.arrays.state import Section, Stateful, from_section, to_section
 from detectors.baselines.table import Baselines
-from detectors.events import ClusterReported, Finished, Resumed, TimePassed
-from schemas.clock import MINUTE_MS
+from detectors.events import REFRESH_S, ClusterReported, Finished, Resumed, TimePassed
 from schemas.cluster import ClusterState, FleetObject
 from schemas.events import Binding, Progress, Record, RecordingEnded, SourceStatus
 from schemas.incidents import Incident
@@ -39,7 +38,7 @@ from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.pipeline.windows.windows import Windows
 
 # How often the ledger is flushed, and open incidents get fresh figures.
-_REFRESH_MS = 5 * MINUTE_MS
+_REFRESH_MS = 1000 * REFRESH_S
 
 
 class Pipeline:
@@ -240,7 +239,7 @@ class Pipeline:
             self._forget_the_departed()
         clock.closed_until_ms = closable_ms
 
-    def _evaluate(self, end_ms: int, refresh: bool) -> None:
+    def _evaluate(self, end_ms: int, refresh: bool, is_last: bool = False) -> None:
         clock, placement = self._clock, self._fleet.placement
         engines, serving_on = self._model.replicas.take(end_ms)
         self._allocator.reclassify(serving_on, clock.now_ms)
@@ -251,7 +250,7 @@ class Pipeline:
         self.runs.add(window)
         self._accounting.add(window, clock.now_ms)
         at_ms = min(end_ms, clock.now_ms)
-        self._detection.evaluate(window, at_ms, refresh)
+        self._detection.evaluate(window, at_ms, refresh, is_last)
         self._publish(at_ms)
         self._goodput.add(window)
         self._windows.drop_samples()
@@ -268,7 +267,7 @@ class Pipeline:
     def _finish(self) -> None:
         self._hosts.finish(self._clock.now_ms)
         for end_ms in self._windows.buffer.ends_ms():
-            self._evaluate(end_ms, refresh=True)
+            self._evaluate(end_ms, refresh=True, is_last=True)
             self._clock.closed_until_ms = end_ms
         if self._accounting.history:
             self._accounting.history.close()
