@@ -103,6 +103,7 @@ class Readings(Struct, frozen=True, dict=True):
     # Whether the GPU gave any metric that shows that it still answers.
     was_read: Bools
     # Any of `METRICS`, aggregated as its type says. The fields below are those that built-in detectors read.
+    # Ask while the window is being evaluated, since its samples are then dropped.
     metric: Callable[[str], Floats]
     first_ms: Floats
     last_ms: Floats
@@ -306,7 +307,7 @@ class Window:
         return read_ring(ring, self.length_s * 1000, self.end_ms, slots, windows)
 
     def ends_period(self, period_s: int, early_s: int = 0) -> bool:
-        """Whether the log's time has passed `early_s` before a multiple of `period_s` since the last window."""
+        """Whether a period of the log's time has ended since the last window. Each ends `early_s` early."""
         before_s, now_s = self.previous_end_ms // 1000 + early_s, self.end_ms // 1000 + early_s
         return now_s // period_s > before_s // period_s
 

@@ -29,5 +29,5 @@ class Slots(Generic[_Key]):
 
 
 def roomy(needed: int) -> int:
-    """A capacity that makes growth rare and leaves few slots empty, since those cost as much as the others."""
+    """A capacity that makes growth rare and leaves few slots empty, which cost as much as the others."""
     return max(8, needed + needed // 8)
