@@ -57,12 +57,13 @@ class PeriodSums:
         """`slots` are all that are in trouble, in rising order. The others are forgotten."""
         self._keep_rows_for(slots)
         for name, figure in figures.items():
+            seconds: Floats = covered_s[slots]
             if isinstance(figure, Weighted):
-                values, seconds = figure.values[slots], covered_s[slots] * figure.shares[slots]
+                values, seconds = figure.values, seconds * figure.shares[slots]
             else:
-                values, seconds = figure[slots], covered_s[slots]
+                values = figure
             totals, total_s = self._of(name).T
-            known = np.isfinite(weighted := values * seconds)
+            known = np.isfinite(weighted := values[slots] * seconds)
             np.add(totals, weighted, out=totals, where=known)
             np.add(total_s, seconds, out=total_s, where=known)
 
