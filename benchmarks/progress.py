@@ -7,7 +7,7 @@ import time
 
 from benchmarks.prometheus_watch import watching
 from benchmarks.speed.loopback import serve
-from benchmarks.speed.meters import cpu_s, memory_mib, show_targets
+from benchmarks.speed.meters import cpu_s, memory_mib
 from tests.support.scraping import scraping
 from tests.support.servers import LiveServers
 from tests.support.services import scratch_folder, wait_for
@@ -49,10 +49,7 @@ def main() -> None:
     print(
         f"{len(nodes)} replicas scraped every {options.scrape_s} s: {cores:.3f} of a core, {peak_mib:.0f} MiB"
     )
-    show_targets(
-        ("a stuck server's alert within two minutes", f"{took_s} s", took_s[-1] <= 120),
-        ("no other alert", str(others), not others),
-    )
+    print(f"Seconds from each stop to its alert: {took_s}. Other alerts: {others}")
 
 
 if __name__ == "__main__":

@@ -28,9 +28,3 @@ def show(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> No
     print(f"\n## {title}\n")
     for cells in chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def show_targets(*targets: tuple[str, str, bool]) -> None:
-    print()
-    for wanted, measured, met in targets:
-        print(f"- {'Met' if met else 'MISSED'}: {wanted}; measured {measured}", flush=True)

@@ -89,7 +89,7 @@ class RunTracker:
             name: last.arrived_ms
             for name, node in self._fleet.nodes.items()
             if (last := node.last_samples).arrived_ms
-            and not is_unbroken(now_ms - last.arrived_ms, last.interval_ms)
+            and not is_unbroken(now_ms - last.arrived_ms, last.apart_ms)
         }
         self._watch.check(now_ms, silent)
         self._pods.forget_removed(now_ms)
