@@ -8,20 +8,25 @@ from msgspec.structs import replace
 from schemas import json_schema
 from schemas.incidents import encode_json
 from sinks.ledger.prices import DEFAULT_USD_PER_HOUR
+from tests.support.commands import run_json
 from tests.support.requirements import ROOT
 from tests.support.scenarios import Scenario
+from warpvane import reference
 from warpvane.names import all_kinds
 from warpvane.services.alerting import make_routes
-from warpvane.settings import reference
 from warpvane.settings.all import Settings, load_settings
 from warpvane.settings.layers import defaults
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_reference_of_settings_is_current():
-    page = reference.PAGE.read_text()
-    assert page == reference.render(), "run make reference"
+@pytest.mark.parametrize("page", reference.PAGES, ids=lambda page: page.name)
+def test_the_generated_reference_is_current(page):
+    assert page.read_text() == reference.render(page), "run make reference"
+
+
+def test_the_reference_has_every_setting():
+    page = (ROOT / "docs/settings.md").read_text()
     assert len(re.findall(r"(?m)^\| `\w+` \| `", page)) == len(list(defaults(Settings())))
 
 
@@ -31,19 +36,24 @@ def test_no_other_page_keeps_a_default_that_has_changed():
     assert [key for key, default in rows if current.get(key, default) != default] == []
 
 
-def test_every_kind_has_the_section_that_its_alerts_link_to():
+def test_every_kind_has_a_runbook_that_says_what_it_means_then_what_to_do_then_its_method():
     sections = dict(re.findall(r"(?ms)^## (\w+)$(.*?)(?=^## |\Z)", (ROOT / "docs/detectors.md").read_text()))
     assert sorted(sections) == all_kinds()
-    assert all(
-        f"**{part}:**" in text for text in sections.values() for part in ("Do", "Ignores", "Can't see")
-    )
+    with_settings = {path[1] for path, _ in defaults(Settings()) if path[0] == "detection"}
+    for kind, text in sections.items():
+        meaning, action, *_ = paragraphs = text.strip().split("\n\n")
+        # Someone who has just been woken must reach the remedy on a phone's first screen.
+        assert re.fullmatch(r"(?s)[A-Z].*\.", meaning), kind
+        assert len(meaning.split()) <= 45, kind
+        assert action.startswith("**Do:**"), kind
+        assert paragraphs[-1].startswith("**Method:** "), kind
+        assert (f"(settings.md#detection{kind})" in text) == (kind in with_settings), kind
 
 
-def test_the_cost_page_has_every_default_price():
-    listed = re.findall(
-        r"\| ([A-Z]\w+(?: \d+GB| PRO \d+)?) \| ([\d.]+) (?=\|)", (ROOT / "docs/cost.md").read_text()
-    )
-    assert dict(listed) == DEFAULT_USD_PER_HOUR
+def test_the_command_that_the_cost_page_names_lists_every_default_price():
+    assert f"H100 costs {DEFAULT_USD_PER_HOUR['H100']} " in (ROOT / "docs/cost.md").read_text()
+    listed = {each["model"]: each["per_hour"] for each in run_json("cost", "prices")["rates"]}
+    assert listed == {model: float(price) for model, price in DEFAULT_USD_PER_HOUR.items()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
