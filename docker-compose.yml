@@ -2,6 +2,15 @@
 #
 #   docker compose up --build --wait
 #   docker compose exec dashboard cat /secrets/token    # signs you in at http://127.0.0.1:8470
+#   docker compose exec worker warpvane doctor
+#   docker compose --profile gpu down --volumes         # also deletes the data and the secrets
+#
+# To watch this machine's GPUs too, as the cluster `local`, run `docker compose --profile gpu up --build --wait`.
+# That needs the NVIDIA Container Toolkit. Under MIG, use the systemd units instead.
+# To leave out the simulated fleet, end `up` with `worker notifier dashboard collector`.
+# To get alerts, simulated ones included, put WARPVANE_NOTIFY_SLACK_WEBHOOK_URL=... in deploy/compose/alerts.env.
+# Settings are in deploy/compose/warpvane.toml. After a change, run `docker compose restart`.
+# The variables DASHBOARD_PORT, KAFKA_PORT and POSTGRES_PORT choose other ports.
 name: warpvane
 
 x-environment: &environment

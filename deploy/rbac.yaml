@@ -1,4 +1,4 @@
-# Read-only roles for the two collectors. docs/security.md says what each right is for.
+# Read-only roles for the two collectors. Run `collect-cluster` as warpvane-collect-cluster.
 apiVersion: v1
 kind: Namespace
 metadata: {name: warpvane}
@@ -11,8 +11,10 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: warpvane-collect-cluster}
 rules:
+  # Without this right the watcher exits. Without any of the others it warns, and sees less.
   - {apiGroups: [""], resources: [pods, nodes], verbs: [list, watch]}
-  # To follow a pod up to its top owner, and for the team and class labels on the way.
+  # To follow a pod up to its top owner, and for the team and class labels on the way. Only metadata is
+  # fetched, except that a Job is read whole, to see whether its pods are ranks.
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   - {apiGroups: [apps], resources: [daemonsets, deployments, replicasets, statefulsets], verbs: [get]}
   - {apiGroups: [batch], resources: [cronjobs, jobs], verbs: [get]}

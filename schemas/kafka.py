@@ -45,7 +45,7 @@ class KafkaSettings(Struct, frozen=True):
     token_file: str = ""
     """A file that holds the OAuth token; read again for each connection."""
     telemetry_retention_days: KeptDays = 7
-    """How long a live cluster's topic [keeps records](retention.md#topics); 0 is for ever."""
+    """How long a live cluster's topic [keeps records](operations.md#retention); 0 is for ever."""
     anomaly_retention_days: KeptDays = 30
     """The same for the anomaly topic."""
 

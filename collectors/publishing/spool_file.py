@@ -1,4 +1,7 @@
-"""The part of a spool that is on disk. SQLite makes it safe against kill -9."""
+"""The part of a spool that is on disk. SQLite makes it safe against kill -9.
+
+A power cut can lose what the kernel had yet to write. The journal takes about 1 MiB beyond the size limit.
+"""
 
 import contextlib
 import logging

@@ -1,4 +1,8 @@
-"""Publishes a recording to Kafka with its own times, on a cluster topic made for that."""
+"""Publishes a recording to Kafka with its own times, on a cluster topic made for that.
+
+Running it again sends only what is missing. A topic that is made beforehand needs one partition,
+`message.timestamp.type=CreateTime` and `retention.ms=-1`.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable

@@ -33,7 +33,7 @@ class _CommonSettings(Struct, frozen=True):
     checkpoint_every_s: Annotated[int, Meta(ge=0, le=7 * 86_400)] = 3600
     """How often jobs are taken to save where no pause shows it, for [redone work](goodput.md#redone-work)."""
     metric_history: bool = True
-    """Whether to store [metric history](retention.md#metric-history)."""
+    """Whether to store a point for every five minutes of each GPU and workload, for charts."""
     rules: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES)] = ()
     """[Your own rules](rules.md)."""
     overrides: Annotated[tuple[Override, ...], Meta(max_length=MAX_OVERRIDES)] = ()

@@ -1,4 +1,9 @@
-"""One seed's run, from starting the servers to the verdict."""
+"""One seed's run, from starting the servers to the verdict.
+
+It starts Kafka, Postgres behind PgBouncer, two collectors, three workers and `notify`, and feeds them three
+simulated clusters with repeats and garbage mixed in. It kills, freezes and restarts them in an order that the
+seed decides. Then one undisturbed worker reads the same log, and the tables of both must be equal.
+"""
 
 import random
 import shutil

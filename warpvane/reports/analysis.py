@@ -58,21 +58,31 @@ class PriceUsed(Struct):
 
 
 class Analysis(Struct):
+    """What `analyze --json` prints."""
+
+    # The rows of GPU readings that were read, and the lines that were not.
     samples: int
     skipped_lines: int
+    # Each with its last readings. What is unknown is null.
     gpus: list[AnalyzedGpu]
+    # `count` is in lines, so a bug report that prints one error in three sections counts three.
     xids: list[XidCount]
+    # In the order that they opened. A log that has only uptimes is dated from 1970.
     incidents: list[PricedIncident]
+    # The total and its five states, for all GPUs and then for each workload.
     cost: Cost
     cost_by_workload: list[CostLine]
     # Each detector that lacked its inputs, and which. No incident from it says nothing about health.
     not_checked: dict[str, str]
     # Where each kind that was found is described.
     docs: dict[str, str]
+    # Times with no readings, longer than both a minute and two and a half sampling intervals.
     gaps: list[Gap]
+    # Each price that was used.
     prices: list[PriceUsed]
     # From 0 to 1. None where no GPU was both held and measured.
     goodput: float | None
+    # What was lost, by cause, run, workload and team.
     goodput_details: GoodputDetails
 
     @property

@@ -1,4 +1,8 @@
-"""Reads saved exporter pages: one to a file, one after another, or with a time on each line."""
+"""Reads saved exporter pages: one to a file, one after another, or with a time on each line.
+
+A page's time is the first of these that there is: a time on each line, a line with a date above the page,
+`--interval`, a time in the file's name, and when the file was saved.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,7 @@
-"""Finds out whether a file has nvidia-smi's screen or `-q` text in it, among whatever else."""
+"""Finds out whether a file has nvidia-smi's screen or `-q` text in it, among whatever else.
+
+What `watch` draws with cursor movements can't be read, and `-q` text must keep its indentation.
+"""
 
 import re
 from collections import Counter

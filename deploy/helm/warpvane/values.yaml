@@ -17,7 +17,7 @@ image:
   pullSecrets: []
 
 # The settings file, as TOML, for every pod; `--set-file settings=warpvane.toml` reads one. It goes into a
-# ConfigMap, so name secrets only by their files. The values below win over it.
+# ConfigMap, so name secrets only by their files. The values below win over it. A change restarts every pod.
 settings: ""
 logFormat: json
 
@@ -57,6 +57,7 @@ database:
   # checked, unless the URL has an sslmode of its own.
   caSecret: ""
 
+# Actions, reclaim and repair need Kubernetes 1.30.
 # Each part below also takes `env`, a map of names to text, and `podAnnotations`, `podLabels`, `nodeSelector`,
 # `affinity`, `tolerations` and `priorityClassName`.
 
@@ -82,11 +83,12 @@ collector:
   # whose internalTrafficPolicy is Local.
   dcgmUrl: ""
   # nvml: "nvidia" under the GPU Operator, and wherever else that is not the nodes' default runtime.
-  # Leave it empty in the Operator's NRI mode, where the pod asks for the driver with an annotation.
+  # Leave it empty in the Operator's NRI mode, where the pod asks for the driver with an annotation. Any pod in
+  # a namespace that the Operator allows that for can ask for every GPU.
   runtimeClassName: ""
   # nvml: for nodes whose runtime injects no driver, the folder that has lib64/libnvidia-ml.so.1. See values-gke.yaml.
   driverDir: ""
-  # nvml: folders on the node.
+  # nvml: folders on the node. Unsent events outlive the pod in stateDir. In dcgm mode they go with the pod.
   kubeletDir: /var/lib/kubelet
   stateDir: /var/lib/warpvane
   kafkaSecret: ""

@@ -5,6 +5,11 @@ no earlier than the cluster's, and no later than its sender's monotonic clock al
 breaks either rule is replaced, and the difference is that sender's skew. No sender moves the cluster's
 time by its skew alone. When most senders have a skew, it is the cluster's time that is wrong, and that
 steps to theirs.
+
+A topic with `CreateTime` leaves three cases to guesswork. Two nodes that disagree, with no watcher to break
+the tie, keep the time of the first to report. A new node's clock that is under a minute ahead moves the
+time along until the others outvote it. After every node has rebooted, the first one back is dated from
+before the outage until a second one reports, or for about 90 s.
 """
 
 from collections.abc import Iterator
