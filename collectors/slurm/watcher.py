@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 # A controller that answers slowly is asked less often, but soon enough to see each job's end.
 _REST_PER_READ = 5
+# While the broker is away, so many ended jobs wait to be reported.
+_MAX_ENDED = 20_000
 
 
 def read_objects(jobs: Iterable[Job], nodes: Iterable[Node]) -> list[Pod | ClusterNode]:
@@ -38,6 +40,8 @@ class SlurmWatcher:
         self._spool = spool
         self._reporter = BucketReporter(spool)
         self._objects: list[Pod | ClusterNode] = []
+        # By key, the jobs whose end was read but could not be reported. Slurm forgets them within minutes.
+        self._ended: dict[str, Pod] = {}
         self._error = ""
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -62,30 +66,41 @@ class SlurmWatcher:
     async def _follow(self) -> None:
         while True:
             began_s = time.monotonic()
-            # State snapshots need no backlog: while the broker is away, the controller is left in peace.
-            if self._spool.is_empty:
-                await self._poll()
+            await self.poll()
             took_s = time.monotonic() - began_s
             await asyncio.sleep(min(max(_REST_PER_READ * took_s, self._interval_s), 2 * self._interval_s))
 
-    async def _poll(self) -> None:
+    async def poll(self) -> None:
+        await self._read()
+        # State snapshots need no backlog: while the broker is away, only the ends of jobs are kept.
+        if not self._spool.is_empty:
+            self._keep_ended()
+        elif self._reporter.has_reported or not self._error:
+            self._reporter.report(self._known, is_fresh=not self._error)
+            self._ended.clear()
+
+    async def _read(self) -> None:
         try:
             self._objects = read_objects(*await read_controller())
         except SlurmError as error:
             if str(error) != self._error:
                 logger.warning("Slurm can't be read, so its last answer stands: %s", error)
             self._error = str(error)
-            if self._reporter.has_reported:
-                self._reporter.report(self._known, is_fresh=False)
             return
         if self._error or not self._reporter.has_reported:
             logger.info("found %s", summarize(self._objects))
         self._error = ""
-        self._reporter.report(self._known)
+
+    def _keep_ended(self) -> None:
+        for each in self._objects:
+            if isinstance(each, Pod) and each.state == "finished" and len(self._ended) < _MAX_ENDED:
+                self._ended[each.key] = each
 
     def _known(self, stated_ms: int) -> list[WatchedObject]:
         unread = ("slurm",) if self._error else ()
         watcher = Watcher(
             name=WATCHER_NAME, state="ok", stated_ms=stated_ms, unread=unread, scheduler="slurm"
         )
-        return [*self._objects, watcher]
+        listed = {each.key for each in self._objects} if self._ended else ()
+        forgotten = (job for key, job in self._ended.items() if key not in listed)
+        return [*self._objects, *forgotten, watcher]

@@ -3,21 +3,26 @@
 import asyncio
 import json
 
+import msgspec
 import pytest
 
+from collectors.publishing.spool import Spool
+from collectors.settings import SlurmSettings
 from collectors.slurm import controller
 from collectors.slurm.controller import SlurmError, read_controller
+from collectors.slurm.watcher import SlurmWatcher
+from schemas.cluster import ClusterState
 from tests.support.slurm_answers import job, node
 
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    def with_commands(**scripts):
+    def with_commands(ask=read_controller, **scripts):
         for name, script in scripts.items():
             (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
             (tmp_path / name).chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
-        return asyncio.run(read_controller())
+        return asyncio.run(ask())
 
     return with_commands
 
@@ -65,3 +70,26 @@ def test_a_command_that_hangs_is_ended(read, monkeypatch):
     monkeypatch.setattr(controller, "_TIMEOUT_S", 0.1)
     with pytest.raises(SlurmError, match="no answer"):
         read(squeue="exec /bin/sleep 600")
+
+
+def test_a_job_that_ends_and_is_forgotten_while_kafka_is_away_keeps_its_exit(read):
+    spool = Spool(None, 1 << 20, "boot")
+    watcher = SlurmWatcher(SlurmSettings(), spool)
+    running = job(1, job_state="RUNNING", nodes="a", tres_per_node="gres:gpu:1")
+
+    def poll(*jobs):
+        read(watcher.poll, squeue=prints(jobs=jobs), scontrol=prints(nodes=[node("a")]))
+
+    def sent():
+        spool.acknowledge(batch := spool.peek())
+        states = [msgspec.convert(json.loads(each)["event"], ClusterState) for each in batch.messages]
+        return [[(o.state, o.exit_code) for o in each.objects if o.KIND == "pod"] for each in states]
+
+    poll(running)
+    poll(running | {"job_state": "FAILED", "exit_code": 3 << 8})
+    poll()
+    assert sent() == [[("running", None)]]
+    poll()
+    assert sent() == [[("finished", 3)]]
+    poll()
+    assert sent() == [[]]
