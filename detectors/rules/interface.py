@@ -17,7 +17,8 @@ class Gpus(Protocol):
     @property
     def allocated(self) -> Bools: ...
 
-    def metric(self, name: str) -> Floats: ...
+    def metric(self, name: str) -> Floats:
+        """A gauge's mean over the window, or the highest value of a counter, a state or a flag."""
 
     def peers(self, values: Floats) -> Floats:
         """For each GPU, the median over the other GPUs of its run and model."""
@@ -35,7 +36,13 @@ class Result(NamedTuple):
 
 
 class CustomDetector(ABC):
-    """A rule's `options` are its constructor's keyword arguments. Its `Column`s are its state."""
+    """A rule's `options` are its constructor's keyword arguments. Its `Column`s are its state.
+
+    A `Column(dtype, fill)` is an array with a cell for each GPU, which `evaluate` may change or assign to. It
+    is saved in the worker's snapshot. A cell is filled anew when its GPU is removed, and with the blame
+    `application` when its GPU is reallocated. The whole column starts anew when there is no snapshot, or when
+    the rule's `detector`, `options`, `blame` or `severity` change.
+    """
 
     # The metrics that it needs.
     reads: tuple[str, ...] = ()

@@ -83,7 +83,7 @@ class WebSettings(Struct, frozen=True):
     session_hours: Annotated[int, Meta(ge=1, le=24 * 90)] = 12
     """How long a browser stays signed in."""
     pagerduty_secret: str = ""
-    """The secret of [PagerDuty's webhook](channels.md#acknowledging-in-pagerduty), or several with spaces
+    """The secret of [PagerDuty's webhook](alerts.md#acknowledging-in-pagerduty), or several with spaces
     between."""
     pagerduty_secret_file: str = ""
     """A file that holds it instead."""
