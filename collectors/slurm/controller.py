@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from collectors.slurm.notation import gpus_by_type
+from collectors.slurm.notation import gpus_by_type, hosts
 from collectors.slurm.records import Answer, Job, Node
 from schemas.errors import UserError
 from schemas.text import printable
@@ -33,12 +33,24 @@ async def read_controller() -> tuple[list[Job], list[Node]]:
         raise SlurmError("squeue's answer has no list of jobs")
     if not nodes:
         raise SlurmError(f"{command[0]} lists no nodes; PrivateData may hide them from this user")
-    if queue.jobs or not any(count for node in nodes for _, count in gpus_by_type(node.gres_used)):
+    if not _has_hidden_jobs(queue.jobs, nodes):
         return queue.jobs, nodes
-    # The first job may have come between the two questions.
-    if jobs := (await _ask(*_SQUEUE)).jobs:
+    # A job may have started between the two questions.
+    jobs = (await _ask(*_SQUEUE)).jobs or []
+    if not _has_hidden_jobs([*queue.jobs, *jobs], nodes):
         return jobs, nodes
-    raise SlurmError("GPUs are in use, but squeue lists no jobs; PrivateData may hide them from this user")
+    raise SlurmError(
+        "GPUs are in use by jobs that squeue doesn't list; PrivateData may hide them from this user"
+    )
+
+
+def _has_hidden_jobs(jobs: list[Job], nodes: list[Node]) -> bool:
+    """PrivateData shows a user only that user's jobs, but hides nothing from root."""
+    user_id = os.getuid()
+    if jobs and (user_id == 0 or any(job.user_id != user_id for job in jobs)):
+        return False
+    in_use = {node.name for node in nodes if any(count for _, count in gpus_by_type(node.gres_used))}
+    return bool(in_use.difference(*(hosts(job.nodes) for job in jobs)))
 
 
 async def _ask(program: str, *arguments: str) -> Answer:

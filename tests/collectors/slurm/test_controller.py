@@ -12,7 +12,7 @@ from collectors.slurm import controller
 from collectors.slurm.controller import SlurmError, read_controller
 from collectors.slurm.watcher import SlurmWatcher
 from schemas.cluster import ClusterState
-from tests.support.slurm_answers import job, node
+from tests.support.slurm_answers import job, node, running
 
 
 @pytest.fixture
@@ -66,6 +66,16 @@ def test_jobs_that_are_hidden_from_this_user_are_not_an_idle_cluster(read, tmp_p
     assert len(read(squeue=just_started, scontrol=busy)[0]) == 1
 
 
+def test_a_user_who_sees_only_their_own_jobs_does_not_take_them_for_the_queue(read, monkeypatch):
+    monkeypatch.setattr(controller.os, "getuid", lambda: 1000)
+    busy = prints(nodes=[node(name, gres_used="gpu:h100:1(IDX:0)") for name in "ab"])
+    own = running(1, "a", [0], user_id=1000)
+    with pytest.raises(SlurmError, match="PrivateData"):
+        read(squeue=prints(jobs=[own]), scontrol=busy)
+    for other in (running(2, "b", [0], user_id=1000), job(2, user_id=1001)):
+        assert len(read(squeue=prints(jobs=[own, other]), scontrol=busy)[0]) == 2
+
+
 def test_a_command_that_hangs_is_ended(read, monkeypatch):
     monkeypatch.setattr(controller, "_TIMEOUT_S", 0.1)
     with pytest.raises(SlurmError, match="no answer"):
@@ -75,7 +85,7 @@ def test_a_command_that_hangs_is_ended(read, monkeypatch):
 def test_a_job_that_ends_and_is_forgotten_while_kafka_is_away_keeps_its_exit(read):
     spool = Spool(None, 1 << 20, "boot")
     watcher = SlurmWatcher(SlurmSettings(), spool)
-    running = job(1, job_state="RUNNING", nodes="a", tres_per_node="gres:gpu:1")
+    started = running(1, "a", [0])
 
     def poll(*jobs):
         read(watcher.poll, squeue=prints(jobs=jobs), scontrol=prints(nodes=[node("a")]))
@@ -85,8 +95,8 @@ def test_a_job_that_ends_and_is_forgotten_while_kafka_is_away_keeps_its_exit(rea
         states = [msgspec.convert(json.loads(each)["event"], ClusterState) for each in batch.messages]
         return [[(o.state, o.exit_code) for o in each.objects if o.KIND == "pod"] for each in states]
 
-    poll(running)
-    poll(running | {"job_state": "FAILED", "exit_code": 3 << 8})
+    poll(started)
+    poll(started | {"job_state": "FAILED", "exit_code": 3 << 8})
     poll()
     assert sent() == [[("running", None)]]
     poll()
