@@ -99,6 +99,16 @@ def test_by_default_nothing_can_change_the_cluster_or_be_connected_to(tmp_path):
     assert reached == [53, 53, 9094, 9095, 5432, 6432]
 
 
+@pytest.mark.parametrize(
+    ("url", "ports"),
+    [("http://$(NODE_IP):5000", [5000, 9400]), ("http://exporter.gpus:9835/metrics", [9835, 9400, 5000])],
+)
+def test_the_collector_may_reach_the_exporter_that_it_is_given(tmp_path, url, ports):
+    objects = render(tmp_path, LEAST | {"collector": {"mode": "dcgm", "dcgmUrl": url}})
+    rules = objects["NetworkPolicy", "warpvane-collector"]["spec"]["egress"]
+    assert [each["port"] for each in rules[-1]["ports"]] == ports
+
+
 def test_alerts_link_to_the_ingress(tmp_path):
     variables = pods(render(tmp_path, EVERYTHING))["notifier"]["containers"][0]["env"]
     assert {"name": "WARPVANE_WEB_URL", "value": "https://gpus.example.com"} in variables

@@ -171,7 +171,7 @@ dashboard:
     limits: {memory: 1Gi}
 
 # Lets operators cancel, hold and reclaim this cluster's work from the dashboard. Under collectorsOnly it only
-# makes the account, for a dashboard elsewhere. See docs/actions.md.
+# makes the account, for a dashboard elsewhere. See docs/dashboard.md.
 actions:
   enabled: false
 
@@ -221,4 +221,5 @@ networkPolicy:
     database: [{ports: [{port: 5432}, {port: 6432}]}]
     kubernetes: [{ports: [{port: 443}, {port: 6443}, {port: 8443}]}]
     channels: [{ports: [{port: 443}, {port: 9093}]}]
-    exporter: [{ports: [{port: 9400}]}]
+    # With none, the port in collector.dcgmUrl, and 9400 and 5000 for the pods behind a Service.
+    exporter: []

@@ -8,15 +8,18 @@
 {{- end }}
 {{- $_ := set $to "kafka" (list (dict "ports" (uniq $ports))) }}
 {{- end }}
-{{- if not $to.prometheus }}
-{{- $url := .Values.prometheus.url | default .Values.counters.url }}
+{{- /* A policy sees the pod's port, not its Service's, so the usual ones are open beside the URL's. They are
+Prometheus's, Mimir's, VictoriaMetrics's and Thanos's, and NVIDIA's and AMD's exporter's. */}}
+{{- $usual := dict "prometheus" (list 9090 8080 8428 10902) "exporter" (list 9400 5000) }}
+{{- range $peer, $url := dict "prometheus" (.Values.prometheus.url | default .Values.counters.url) "exporter" .Values.collector.dcgmUrl }}
+{{- if not (index $to $peer) }}
 {{- $named := regexFind "^https?://[^/]*" $url | regexFind ":[0-9]+$" | trimPrefix ":" | default (ternary "443" "80" (hasPrefix "https" $url)) }}
 {{- $ports := list }}
-{{- /* A policy sees the pod's port, not its Service's. These are Prometheus's, Mimir's, VictoriaMetrics's and Thanos's. */}}
-{{- range list (atoi $named) 9090 8080 8428 10902 }}
+{{- range prepend (index $usual $peer) (atoi $named) }}
 {{- $ports = append $ports (dict "port" .) }}
 {{- end }}
-{{- $_ := set $to "prometheus" (list (dict "ports" (uniq $ports))) }}
+{{- $_ := set $to $peer (list (dict "ports" (uniq $ports))) }}
+{{- end }}
 {{- end }}
 {{- range $name, $part := include "warpvane.parts" . | fromYaml }}
 ---
