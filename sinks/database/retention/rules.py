@@ -84,9 +84,9 @@ class Rules:
             (settings.ledger_days, partial(self._ledger, connection)),
             (settings.ledger_days, self._pool_changes),
             (settings.closed_months_days, self._closed_months),
-            (settings.gone_cluster_days, partial(self._gone_clusters, connection)),
         ]
-        return [sweep for days, rule in by_setting if days for sweep in rule(self._before(days))]
+        expired = [sweep for days, rule in by_setting if days for sweep in rule(self._before(days))]
+        return [*expired, *self._gone_clusters(connection)]
 
     def _removed_channels(self, before: datetime) -> Iterator[Sweep]:
         removed = tables.channels.c.missing_since < before
@@ -109,10 +109,14 @@ class Rules:
 
     def _incidents(self, before: datetime) -> Iterator[Sweep]:
         outbox, symptom = tables.outbox.c, tables.incidents.alias("symptom").c
+        # The pipeline follows what a person has closed until it ends, which in a gone cluster is never.
+        is_unfollowed: ColumnElement[bool] = _incident.hidden_state.is_(None)
+        if is_gone := self._is_gone():
+            is_unfollowed |= _incident.cluster.in_(select(_cluster.name).where(*is_gone))
         over = (
             _incident.closed_at < before,
             _incident.resolved_at.is_not(None),
-            _incident.hidden_state.is_(None),
+            is_unfollowed,
             ~exists().where(outbox.incident_id == _incident.id, outbox.announced.is_(None)),
             ~_is_awaited(_incident.id),
             ~exists().where(_log_entry.key == _incident.id, _log_entry.ended_at.is_(None)),
@@ -230,14 +234,20 @@ class Rules:
         yield Sweep(tables.settled_lines, (tables.settled_lines.c.month.not_in(kept),))
         yield Sweep(tables.adjustments, (adjustment.made_at < before, adjustment.posted_month.not_in(kept)))
 
-    def _gone_clusters(self, connection: Connection, before: datetime) -> Iterator[Sweep]:
-        if self._with_topics is None:
-            return
-        is_gone = (
+    def _is_gone(self) -> tuple[ColumnElement[bool], ...]:
+        """The conditions on a cluster's row, or none where no cluster can count as gone."""
+        if self._with_topics is None or not self._settings.gone_cluster_days:
+            return ()
+        before = self._before(self._settings.gone_cluster_days)
+        return (
             _cluster.stored_at < before,
             or_(_cluster.polled_at.is_(None), _cluster.polled_at < before),
             _cluster.name.not_in(list(self._with_topics)),
         )
+
+    def _gone_clusters(self, connection: Connection) -> Iterator[Sweep]:
+        if not (is_gone := self._is_gone()):
+            return
         gone = select(_cluster.name).where(*is_gone)
         for table in (
             tables.backfills,

@@ -187,6 +187,24 @@ def test_an_incident_stays_while_anything_hangs_on_it(fleet, webhook):
     assert left(tables.notification_log, "key") == {"open", "hidden", "undelivered", "untold"}
 
 
+def test_what_a_person_resolved_in_a_gone_cluster_expires(fleet, webhook):
+    database = fleet.database
+    fleet.configure(channel("hook", "webhook", webhook.url))
+    resolved, still_open = fleet.open("resolved"), fleet.open("open")
+    fleet.tick()
+    handle(database, [resolved], "resolved", "ana", "")
+    fleet.tick()
+    fleet.skip(731 * DAY_S)
+
+    def left(settings, with_topics):
+        prune_tables(database, settings, with_topics)
+        return {row.id for row in rows(database, tables.incidents)}
+
+    assert left(DEFAULTS, None) == left(DEFAULTS, ["prod"]) == {resolved, still_open}
+    assert left(replace(DEFAULTS, gone_cluster_days=0), ()) == {resolved, still_open}
+    assert left(DEFAULTS, ()) == {still_open}
+
+
 @ON_SQLITE
 def test_only_a_channel_that_has_long_left_the_settings_loses_its_messages(fleet, webhook):
     database, names = fleet.database, ["back", "failing", "removed"]
