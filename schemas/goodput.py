@@ -107,11 +107,13 @@ class Goodput(Struct, frozen=True, kw_only=True):
     held_gpu_hours: float
     useful_gpu_hours: float
     lost_gpu_hours: float
+    # Neither useful nor lost: it had no readings, or they came too late for any detector to see.
     unmeasured_gpu_hours: float
     lost_gpu_hours_by_cause: dict[Cause, float]
     # The causes add up to it exactly. It is part of what the ledger bills, and no extra charge.
     lost_usd: Decimal
     lost_usd_by_cause: dict[Cause, Decimal]
+    # The causes that rest on a guess.
     estimated_causes: tuple[Cause, ...] = ESTIMATED_CAUSES
     currency: str = "USD"
     # Whether some lost time costs the fallback rate.

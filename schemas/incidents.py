@@ -270,7 +270,9 @@ class Incident(Struct, frozen=True, kw_only=True):
     # The first few runs that a fault of a GPU, a driver or a node has hit.
     affected: tuple[AffectedWork, ...] = ()
     nodes: tuple[str, ...] = ()
+    # Empty where the data can't say which GPU is to blame.
     gpus: tuple[GpuRef, ...] = ()
+    # When the trouble began, when Warpvane knew, and when it first became an alert.
     started_at: datetime
     opened_at: datetime
     alerted_at: datetime | None = None
@@ -393,10 +395,24 @@ class QuietEnd(Struct, frozen=True):
 class PricedIncident(Incident, frozen=True, kw_only=True):
     """An incident with its estimated loss. `unpriced` means that the fallback rate was used."""
 
+    # The estimated loss, at the rate of its first node when it opened. It is a part of the ledger's cost, and
+    # includes the loss of the incidents that it inhibits. The GPUs' worth of time that each kind loses:
+    # `hang` and `crash_loop`, all of the run's; `outlier_run`, the same from when it is too long;
+    # `throttling`, the run's times the clock's shortfall, which is an upper bound; `imbalance`, the run's
+    # times the slower side's lag, or the unused GPUs; `baseline_shift`, the run's times the fall;
+    # `idle_holding`, the idle GPUs; `underutilized`, the unused part; `hotspot` and `queue_stalled`, the free
+    # or idle GPUs that the waiting work could use; `gpu_lost`, `node_silent`, `gpus_unadvertised` and
+    # `fabric_errors`, the GPUs that can't be used; `memory_left_behind`, the held part of the card's memory;
+    # `needs_recovery` and a critical `xid` or `logged_fault`, the blamed GPUs while they do no work. Other
+    # kinds lose none of their own. A critical fault also loses the other GPUs of its run while none of them
+    # works, through a reboot of up to 15 minutes. If the run still works two minutes after the fault, a later
+    # stall is priced by its own incident.
     wasted_usd: Decimal
+    # How fast the loss grows.
     usd_per_hour: Decimal
     unpriced: bool
     handling: Handling | None = None
+    # The currency of the fields whose names say `usd`.
     currency: str = "USD"
     # Only on the revision that undoing it made.
     false_positive_undone: Undoing | None = None
@@ -415,19 +431,24 @@ class AnomalyEvent(Struct, frozen=True, kw_only=True):
     """A CloudEvent in structured mode. `id` is the same on every delivery of one revision."""
 
     specversion: Literal["1.0"] = "1.0"
+    # The incident's id and revision, as in `ed4a275ed837d4b3-2`. It is the same on every delivery.
     id: str
+    # `/warpvane/` and the cluster.
     source: str
     type: Literal["warpvane.incident.opened", "warpvane.incident.changed", "warpvane.incident.resolved"]
+    # The incident's id.
     subject: str
+    # When the revision happened, which can be long before it was sent.
     time: datetime
     datacontenttype: Literal["application/json"] = "application/json"
+    # The whole incident. Money is a JSON number with exact digits.
     data: PricedIncident
 
 
 class LinkedEvent(AnomalyEvent, frozen=True, kw_only=True):
     """An event as it is sent, with links to its runbook and, where that is set, to its own page."""
 
-    # CloudEvents allows only letters and digits in an attribute's name.
+    # The manual's section on its kind. CloudEvents allows only letters and digits in an attribute's name.
     docsurl: str
     incidenturl: str | UnsetType = UNSET
     # Only on an alert that says again what was said before.

@@ -8,6 +8,7 @@ from typing import get_args
 import msgspec
 
 from schemas.events import Event, Message, SampleBlock
+from schemas.field_comments import describe_fields
 from schemas.incidents import LinkedEvent
 from schemas.summaries import SummaryEvent
 from schemas.team_totals import TeamTotals
@@ -36,6 +37,7 @@ def render(struct: type) -> bytes:
             # msgspec describes a Decimal as a string, but `encode_json` writes numbers.
             if field.get("format") == "decimal":
                 definition["properties"][name] = {"type": "number"}
+    describe_fields(schema["$defs"], [struct])
     return msgspec.json.format(msgspec.json.encode(schema)) + b"\n"
 
 

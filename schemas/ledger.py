@@ -126,18 +126,30 @@ class Cost(Struct, frozen=True):
     """A sum of charges. The five states add up to `total_usd` exactly. Money is in `currency`."""
 
     total_usd: Decimal
+    # Held by a workload, with a utilisation of over 2%.
     busy_usd: Decimal
+    # Held by a workload, with a utilisation of 2% or less.
     idle_usd: Decimal
+    # Time with no reading.
     unmeasured_usd: Decimal
+    # Held by nobody.
     unallocated_usd: Decimal
+    # Broken, or free on a node that is cordoned or not ready.
     unavailable_usd: Decimal
     gpu_hours: float
+    # The time that costs the fallback price.
     unpriced_gpu_hours: float
     currency: str = "USD"
+    # `settled` lies in closed months and will never change. `ledger estimate` is booked, and late data or a
+    # repricing may move it. `rate estimate` is GPUs times their rate, for time that isn't booked yet. With
+    # `no price`, some of it costs the fallback.
     source: Source = "ledger estimate"
+    # From the GPUs' own power readings, divided as their cost is. It leaves out the host, cooling, and time
+    # with no reading.
     energy_kwh: float | None = None
-    # The time that was allocated and measured, and how much of it the GPUs worked.
+    # The time that was allocated and measured.
     requested_gpu_hours: float = 0.0
+    # That time times its utilisation. A sharer gets the whole GPU's utilisation.
     used_gpu_hours: float = 0.0
 
 

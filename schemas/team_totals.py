@@ -12,7 +12,9 @@ class TeamTotals(Struct, frozen=True):
 
     team: str | None
     open_incidents: int
+    # Over every incident that the job has read, `info` ones included, less false positives.
     wasted_usd: Decimal
+    # The rate of loss of the open incidents.
     usd_per_hour: Decimal
     currency: str = "USD"
     # `wasted_usd` and `usd_per_hour` cover only the incidents in `currency`.

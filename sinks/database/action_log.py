@@ -37,7 +37,11 @@ class AuditEntry(Struct, frozen=True):
     cluster: str
     pool: str
     action: str
+    # The work, or the incident's id for a button in Slack or an acknowledgement in PagerDuty.
     target: str
+    # `done`: it was accepted. `refused`: Warpvane or Kubernetes said no. `failed`: the cluster couldn't be
+    # reached, and nothing changed. `unknown`: a change got no clear answer, or only part of a gang was
+    # evicted. `started`: it is under way, or the server stopped before it could record the outcome.
     outcome: Outcome
     detail: str
 

@@ -45,6 +45,8 @@ class PoolEntry(Struct, frozen=True):
     """`hourly_rate` and `running_cost` are in `currency`. Each currency has a running cost of its own."""
 
     at: datetime
+    # `Allocated` when the pool got GPUs, `Changed` when their number or rate changed, `Released` when the
+    # last one left, `Adjusted` when a closed month's adjustment was posted, and `Now` for the present.
     event: Event
     gpus: dict[str, int]
     hourly_rate: Decimal

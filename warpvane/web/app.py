@@ -69,6 +69,16 @@ _PAGES = (
     "/ /pool /incidents /incidents/{id} /nodes /node /gpus /gpu /workload /cost /goodput /capacity /audit"
     " /report"
 )
+_DESCRIPTION = """GPUs, work, incidents and cost. Fields and routes are added, and never taken away.
+
+`cluster` and `project` narrow the routes that take them. Lists of the present fleet are paged by position, so
+an entry can move between pages as the fleet changes. Whatever is outside a caller's projects is a 404 or an
+empty answer. The answer is 503 while the database is away. Fields whose names say `usd` hold whatever
+`currency` says. In these descriptions, None is JSON's null.
+
+Beside these routes are `/metrics`, the manual under `/docs`, `/healthz`, and `/readyz`, which fails while the
+database can't be reached. The last three need no sign-in. `/webhooks/pagerduty` takes PagerDuty's signature.
+"""
 # An upgrade must show at once, and asking whether a file has changed costs little.
 _REVALIDATE = {"cache-control": "no-cache"}
 
@@ -111,7 +121,7 @@ def create_app(services: Services) -> FastAPI:
     app = FastAPI(
         title="Warpvane",
         version=version("warpvane"),
-        description="GPUs, work, incidents and cost. Fields and routes are added, and never taken away.",
+        description=_DESCRIPTION,
         # Their pages load scripts from the internet.
         docs_url=None,
         redoc_url=None,

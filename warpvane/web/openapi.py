@@ -8,6 +8,7 @@ from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 from msgspec import Struct
 
+from schemas.field_comments import describe_fields
 from warpvane.web.api import Routes
 
 _COMPONENT = "#/components/schemas/{name}"
@@ -49,5 +50,7 @@ def describe(app: FastAPI, routes: Iterable[Routes]) -> dict[str, Any]:
     known = document.setdefault("components", {}).setdefault("schemas", {})
     for unused in ("HTTPValidationError", "ValidationError"):
         known.pop(unused, None)
-    known |= _money_as_numbers(components)
+    components = _money_as_numbers(components)
+    describe_fields(components, structs.values())
+    known |= components
     return document

@@ -44,6 +44,16 @@ def operations(client):
     return [(method, path, own) for path, methods in paths.items() for method, own in methods.items()]
 
 
+def test_every_route_is_described_and_fields_have_their_comments(guarded):
+    assert [(method, path) for method, path, own in operations(guarded) if not own.get("description")] == []
+    schemas = guarded.get("/openapi.json").json()["components"]["schemas"]
+    assert "`ledger estimate` is booked" in schemas["Cost"]["properties"]["source"]["description"]
+    assert schemas["Cost"]["properties"]["unallocated_usd"] == {
+        "description": "Held by nobody.",
+        "type": "number",
+    }
+
+
 def test_every_route_needs_a_token(guarded):
     for headers in (
         {"authorization": ""},

@@ -76,9 +76,14 @@ class RunOut(Struct, frozen=True):
 
 
 class Outlook(Struct, frozen=True, kw_only=True):
+    # `full`: it was full for 8 hours of the last week, at today's size. `runs_out`: half of the futures fill
+    # it. `may_run_out`: a tenth do. `enough`: fewer do. `autoscaled`: its size follows its demand, and its
+    # maximum is unknown. `too_little_history`: it has under 336 measured hours. `unmeasured`: under 24 hours
+    # of the last week were measured. `no_gpus`: it has had no usable GPU for a day.
     verdict: Verdict
     # The ledger's last whole hour ends here, and the forecast begins.
     as_of: datetime
+    # Its largest size in the last day, less the GPUs that were usually broken or drained.
     gpus: float
     autoscaled: bool
     # The size at which the pool runs out. None for an autoscaled pool whose maximum is unknown.

@@ -31,6 +31,7 @@ class _Workload(Struct, frozen=True):
 
 
 class Suggestion(_Workload, frozen=True):
+    # `fewer_gpus` for each run, a `mig` profile, or a `share` of a card that has no profiles.
     kind: Literal["fewer_gpus", "mig", "share"]
     # For each run; less than 1 for a part of a GPU.
     gpus: float

@@ -31,6 +31,7 @@ class Response(Struct, frozen=True, kw_only=True):
 
     alerts: int
     still_open: int
+    # Until a person first did anything about the open alert. What `warpvane repair` does doesn't count.
     to_acknowledge: Durations
     to_resolve: Durations
 
@@ -55,13 +56,19 @@ class FleetReport(Goodput, frozen=True, kw_only=True):
     headline: str = ""
     # The period of the same length just before. None unless goodput was recorded throughout both.
     previous: Goodput | None
+    # The first and the last may be partial.
     days: list[GoodputLine]
     teams: list[GoodputLine]
+    # What was lost while prices were in other currencies. It is never added to `lost_usd`.
     other_currencies_by_cause: dict[str, dict[Cause, Decimal]]
+    # The five that lost most. Each loss is the incident's own estimate, so they don't add up to the total.
+    # Drills, symptoms and Warpvane's alerts about itself are left out.
     incidents: list[CostlyIncident]
-    # Over 30 days, or the period if that is longer.
+    # What `warpvane lemons` gives for the 30 days up to the period's end, or for the period if that is
+    # longer.
     reliability: LemonReport
     response: Response
+    # The time to repair of the nodes that came back in the period, and how many are still out.
     repair: RepairTimes
     reclaimed: Reclaimed
     # What limits the figures.

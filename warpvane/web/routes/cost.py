@@ -105,7 +105,22 @@ def export_cost(
     currency: Currency = None,
     form: Annotated[Literal["csv", "focus"], Query(alias="format")] = "csv",
 ) -> CsvFile:
-    """The same statement whole and in every currency, as spreadsheet-safe CSV or as a FOCUS 1.2 dataset."""
+    """The same statement whole and in every currency, as spreadsheet-safe CSV or as a FOCUS 1.2 dataset.
+
+    The CSV has a row for each group and currency, and none for the total. After the group's columns come:
+
+    - `gpu_hours`, `total`, the five states and `currency`: what to bill, adjustments included.
+    - `source`, `energy_kwh`, `requested_gpu_hours`, `used_gpu_hours` and `unpriced_gpu_hours`: as in `Cost`.
+    - `usage`, `usage_gpu_hours`, `usage_busy` and so on: the period's own time, without adjustments.
+    - `adjustments` and `adjusted_months`: what was posted for closed months, and for which.
+    - `period_start`, `period_end` and `timezone`: the period, whose end is exclusive.
+    - `filter_cluster`, `filter_project`, `filter_currency` and `unallocated_policy`: what was asked for.
+
+    FOCUS has a row for each billing month, owner, state and rate, whatever `by` says. Billed, effective and
+    contracted cost are your rate times `PricingQuantity`, and list cost is the default price times that.
+    Nothing is rounded to cents. An adjustment is a `Correction` that is billed in the month it was posted
+    to, and whose charge period is the month that it corrects.
+    """
     text, zone = io.StringIO(), view.prices.billing.zone
     with spending.reading(view, period.span_ms(view), currency) as ledger:
         if form == "focus":

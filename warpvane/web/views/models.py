@@ -42,6 +42,8 @@ class Unit(Struct, frozen=True, gc=False):
     """What can be allocated: a full GPU, a MIG slice or a time slice."""
 
     kind: UnitKind
+    # `idle` is held with no compute in the last minute. A part of a GPU is `warm` from 85 to 95%, and
+    # `contended` above that. `unknown` has no reading, and `unavailable` can't take work.
     state: UnitState
     # Of the physical GPU.
     share: float
@@ -129,7 +131,8 @@ class Work(Struct, frozen=True, kw_only=True, gc=False):
     """A pod, a queue's entry, or a run outside Kubernetes."""
 
     cluster: str
-    # None for waiting work that no pool could take.
+    # Waiting work is counted in one pool that could take it: one where its workload already runs, or else its
+    # namespace, or else the one with the most fitting nodes. None if no pool could take it.
     pool: str | None
     project: str
     kind: WorkKind

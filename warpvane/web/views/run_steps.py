@@ -31,6 +31,8 @@ _MOST_INCIDENTS = 30
 
 class Step(Struct, frozen=True):
     at: datetime
+    # `fault` is an incident on its hardware, and `trouble` any other in its own work. `more` sums up the
+    # attempts in the middle of a crash loop.
     kind: StepKind
     text: str
     incident_id: str | None = None

@@ -51,7 +51,10 @@ class Run(Struct, kw_only=True):
     workload: str
     team: str
     user: str
+    # With `bindings`, only a collector or Prometheus saw the run, and neither knows how it exits.
     source: RunSource
+    # A run that was deleted or cancelled is `stopped`. One that was preempted or ran out of time has
+    # `failed`.
     outcome: Outcome
     # Before all of its attempts. None where no scheduler says.
     queued_s: float | None
@@ -66,7 +69,9 @@ class Run(Struct, kw_only=True):
     cause: FailureCause | None
     # False where the cause is only the likeliest, or unknown.
     is_settled: bool
-    # None unless it has ended without success.
+    # `fine` only if its nodes and their kernel logs were watched around the exit, and showed no fault.
+    # `faulty` if its own GPUs or nodes had one, whether or not that was the cause. None unless it has ended
+    # without success.
     hardware: HardwareState | None
     summary: str
 
