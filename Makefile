@@ -62,7 +62,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 reference: $(INSTALLED)
-	$(BIN)/python -m warpvane.settings.reference
+	$(BIN)/python -m warpvane.reference
 
 schemas: $(INSTALLED)
 	$(BIN)/python -m schemas.json_schema

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "sql.md"
+_FILE = Path(__file__).parents[2] / "docs" / "queries.sql"
 # What the examples ask about.
 INCIDENT_ID, SERIAL = "4214f0c1d2e3a4b5", "1654922007531"
 
 
 def documented_queries() -> dict[str, str]:
     """By their headings, in order."""
-    return dict(re.findall(r"(?ms)^### (\d+\. [^\n]+)\n+```sql\n(.*?)^```", PAGE.read_text()))
+    return dict(re.findall(r"(?ms)^-- (\d+\. [^\n]+)\n(.*?;\n)", _FILE.read_text()))

@@ -1,4 +1,4 @@
-"""The `report_*` views: the public face of the tables, which docs/sql.md describes.
+"""The `report_*` views: the public face of the tables, which `view_descriptions.py` describes.
 
 They are replaced after every upgrade, so a change here needs a migration, if only an empty one.
 New columns go last: Postgres then keeps the grants, and whatever users have built on a view.
@@ -368,7 +368,11 @@ def _views(sql: Postgres) -> dict[str, View]:
     }
 
 
-VIEW_NAMES = tuple(_views(Postgres()))
+COLUMN_TYPES = {
+    name: {column: kind for column, (kind, _) in view.columns.items()}
+    for name, view in _views(Postgres()).items()
+}
+VIEW_NAMES = tuple(COLUMN_TYPES)
 
 
 def create_views(connection: Connection) -> None:

@@ -1,4 +1,4 @@
-"""Writes the manual's reference of settings from their types, and from the docstring under each field."""
+"""The manual's reference of settings, from their types, and from the docstring under each field."""
 
 import ast
 import inspect
@@ -11,9 +11,6 @@ from schemas.incidents import encode_json
 from warpvane.names import all_kinds
 from warpvane.settings.all import Settings
 from warpvane.settings.layers import KeyPath, defaults, has_variable, variable_of
-
-PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
-_MARK = "<!-- `make reference` writes the rest of this page from the code. -->\n"
 
 
 @cache
@@ -41,19 +38,10 @@ def _row(path: KeyPath, default: object) -> str:
     return f"| `{path[-1]}` | `{encode_json(default).decode()}` | {meanings[path[-1]]} | {variable} |"
 
 
-def _lines() -> Iterator[str]:
+def settings_lines() -> Iterator[str]:
     for section, settings in groupby(defaults(Settings()), lambda each: each[0][:-1]):
         yield from ("", f"## {'.'.join(section)}", "")
         if section[0] == "detection" and section[-1] in all_kinds():
             yield from (f"See [{section[-1]}](detectors.md#{section[-1]}).", "")
         yield from ("| Key | Default | Meaning | Variable |", "|---|---|---|---|")
         yield from (_row(*each) for each in settings)
-
-
-def render() -> str:
-    introduction = PAGE.read_text("utf-8").partition(_MARK)[0]
-    return introduction + _MARK + "\n".join(_lines()) + "\n"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render(), "utf-8")

@@ -34,37 +34,71 @@ class Series(NamedTuple):
 
 
 SERIES = {
-    "cluster_stale": Series(("cluster",), "1 while the cluster's data is too old to speak for now."),
-    "cluster_use_age_seconds": Series(("cluster",), "The age of the stored use of its GPUs."),
-    "open_incidents": Series((*_POOL, "kind", "severity"), "Open incidents, without their symptoms."),
-    "pool_booked_cost": Series((*_POOL, "currency"), "All that the ledger has booked to the pool."),
-    "pool_nodes": Series((*_POOL, "state"), "Nodes, by their state on the way out of service and back."),
+    "cluster_stale": Series(
+        ("cluster",), "1 once the cluster's readings are over 4 minutes old, or its pods' state over 7."
+    ),
+    "cluster_use_age_seconds": Series(("cluster",), "The age of the cluster's stored readings."),
+    "open_incidents": Series(
+        (*_POOL, "kind", "severity"),
+        "Open incidents. A symptom counts with its cause. Absent where it would be 0.",
+    ),
+    "pool_booked_cost": Series(
+        (*_POOL, "currency"), "All that the ledger has for the pool. Repricing and retention can lower it."
+    ),
+    "pool_nodes": Series((*_POOL, "state"), "Nodes in each state of their way out of service and back."),
     "pool_gpus": Series(_POOL, "Physical GPUs."),
-    "pool_units": Series((*_POOL, "kind", "state"), "Full GPUs, MIG slices and time slices."),
-    "pool_utilization_ratio": Series(_POOL, "The last minute's mean over the GPUs that report it."),
-    "pool_sm_activity_ratio": Series(_POOL, "The last minute's mean over the GPUs that report it."),
+    "pool_units": Series(
+        (*_POOL, "kind", "state"),
+        "Units by kind (`full`, `mig` or `time_sliced`) and state (`busy`, `idle` for ten minutes, `free`,"
+        " `unavailable` or `unknown`).",
+    ),
+    "pool_utilization_ratio": Series(
+        _POOL, "The last whole minute's mean over the GPUs that report it. A MIG slice counts by its share."
+    ),
+    "pool_sm_activity_ratio": Series(
+        _POOL, "The last whole minute's mean over the GPUs that report it. A MIG slice counts by its share."
+    ),
     "pool_hourly_cost": Series((*_POOL, "currency"), "What an hour of all its GPUs costs."),
     "pool_hourly_loss": Series(
-        (*_POOL, "currency", "state"), "What an hour of its idle or free units costs."
+        (*_POOL, "currency", "state"), "What an hour of its `idle` or `free` units costs."
     ),
     "pool_running": Series(_POOL, "Running pods, or runs outside Kubernetes."),
-    "pool_waiting": Series((*_POOL, "cause"), "Pods and queue entries that wait."),
-    "pool_longest_wait_seconds": Series(_POOL, "The age of the oldest of those."),
+    "pool_waiting": Series(
+        (*_POOL, "cause"),
+        "Pods and queue entries that wait, each counted in one pool. Work that no pool could take has no"
+        " `pool`. Absent where it would be 0.",
+    ),
+    "pool_longest_wait_seconds": Series(_POOL, "The age of the oldest work that waits, or 0 if none does."),
     "pool_folded_workloads": Series(_POOL, f"Workloads past the limit, which are summed as {OTHER}."),
     "workload_gpus": Series(_WORKLOAD, "The sum of its shares of GPUs."),
     "workload_units": Series(_WORKLOAD, "The full GPUs, MIG slices and time slices that it holds."),
-    "workload_idle_units": Series(_WORKLOAD, "Those that have had no compute for ten minutes."),
-    "workload_utilization_ratio": Series(_WORKLOAD, "The last minute's mean over the units that report it."),
-    "workload_sm_activity_ratio": Series(_WORKLOAD, "The last minute's mean over the units that report it."),
+    "workload_idle_units": Series(_WORKLOAD, "Its units that have had no compute for ten minutes."),
+    "workload_utilization_ratio": Series(
+        _WORKLOAD,
+        "The last whole minute's mean over the units that report it. A time slice has its whole GPU's.",
+    ),
+    "workload_sm_activity_ratio": Series(
+        _WORKLOAD,
+        "The last whole minute's mean over the units that report it. A time slice has its whole GPU's.",
+    ),
     "workload_memory_used_bytes": Series(_WORKLOAD, "GPU memory, except on GPUs that are shared by time."),
     "workload_hourly_cost": Series((*_WORKLOAD, "currency"), "What an hour of its units costs."),
     "workload_hourly_loss": Series((*_WORKLOAD, "currency"), "What an hour of its idle units costs."),
     "workload_hung_units": Series(_WORKLOAD, "The units of its runs that have an open hang."),
-    "cluster_goodput_ratio": Series(("cluster",), "The useful share of the last 24 hours' held GPU time."),
-    "team_goodput_ratio": Series(_TEAM, "The useful share of the last 24 hours' held GPU time."),
-    "workload_goodput_ratio": Series(_NAMED, "The useful share of the last 24 hours' held GPU time."),
+    "cluster_goodput_ratio": Series(
+        ("cluster",), "The useful share of held GPU time, over this hour and the 23 before it."
+    ),
+    "team_goodput_ratio": Series(
+        _TEAM, "The useful share of held GPU time, over this hour and the 23 before it."
+    ),
+    "workload_goodput_ratio": Series(
+        _NAMED,
+        "The useful share of held GPU time, over this hour and the 23 before it. Only the 1,000 workloads"
+        " that held most have it.",
+    ),
     "team_daily_gpu_seconds": Series(
-        (*_TEAM, "use"), "The last 24 hours' held GPU time, by what became of it."
+        (*_TEAM, "use"),
+        "The last 24 hours' held GPU time, by use: `useful`, `unmeasured` or a cause of loss.",
     ),
     "team_daily_loss": Series((*_TEAM, "currency", "cause"), "What the last 24 hours' lost GPU time cost."),
 }

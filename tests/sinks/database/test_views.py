@@ -1,4 +1,4 @@
-"""docs/sql.md against a simulated fleet that went through the pipeline yesterday."""
+"""The documented queries and columns, against a simulated fleet that went through the pipeline yesterday."""
 
 import json
 import re
@@ -13,14 +13,15 @@ from msgspec.structs import replace
 from psycopg.rows import namedtuple_row
 from sqlalchemy import insert
 
-from benchmarks.queries.page import INCIDENT_ID, PAGE, SERIAL, documented_queries
+from benchmarks.queries.page import INCIDENT_ID, SERIAL, documented_queries
 from schemas.clock import DAY_MS, to_datetime, to_ms
 from schemas.events import Inventory
 from schemas.ledger import Account, LedgerDelta
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.database.views import VIEW_NAMES
+from sinks.database.view_descriptions import DESCRIPTIONS
+from sinks.database.views import COLUMN_TYPES, VIEW_NAMES
 from sinks.incidents.handling import handle
 from sinks.ledger.billing import BillingSettings
 from sinks.ledger.closing import close_month
@@ -30,6 +31,7 @@ from tests.support import roles
 from tests.support.commands import run_json
 from tests.support.database_check import play, stored_incidents
 from tests.support.gpu_moves import ask, card, lists, log_of
+from tests.support.requirements import ROOT
 from tests.support.scenarios import H100, IDLE, START_MS, WAITING, Scenario, pci
 from tests.support.services import new_database
 
@@ -173,13 +175,14 @@ def test_each_ledger_view_adds_up_to_what_cost_prints(fleet, view):
 
 
 def documented_columns():
+    page = (ROOT / "docs/sql-views.md").read_text()
     return {
         view: [
             (name, kind)
             for names, kind in re.findall(r"(?m)^\| (`.*?`) \| `(.*?)` \|", table)
             for name in re.findall(r"`(\w+)`", names)
         ]
-        for view, table in re.findall(r"(?ms)^### (report_\w+)$(.*?)(?=^#)", PAGE.read_text())
+        for view, table in re.findall(r"(?ms)^## (report_\w+)$(.*?)(?=^#|\Z)", page)
     }
 
 
@@ -189,6 +192,14 @@ def test_the_views_have_the_documented_columns_and_types_in_order(fleet):
         FROM pg_attribute WHERE attrelid = '{}'::regclass ORDER BY attnum
     """
     assert documented_columns() == {view: fleet.ask(query.format(view)) for view in VIEW_NAMES}
+
+
+def test_no_description_is_left_of_a_view_or_a_column_that_is_gone():
+    assert tuple(DESCRIPTIONS) == VIEW_NAMES
+    described = {name for each in DESCRIPTIONS.values() for names in each.columns for name in names.split()}
+    assert described <= {name for columns in COLUMN_TYPES.values() for name in columns}
+    with pytest.raises(LookupError, match="new_column needs a description"):
+        DESCRIPTIONS["report_nodes"].of("new_column")
 
 
 def close_a_month(database):

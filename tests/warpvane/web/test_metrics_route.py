@@ -19,7 +19,6 @@ from sinks.database.connection import Database
 from sinks.database.store import SqlStore
 from stream_jobs.runner import ClusterRunner
 from tests.support.promql import DEPLOYED, assert_answers, promtool, samples_in
-from tests.support.requirements import ROOT
 from warpvane.services.demo import with_projects
 from warpvane.services.monitoring.collectors import AgentProbe
 from warpvane.services.monitoring.services import NotifyProbe, WorkerProbe
@@ -208,7 +207,5 @@ def test_what_is_deployed_names_only_series_and_labels_that_exist(one_database):
         assert {*re.findall(r"\w+", grouped), *shown} <= known, query
 
 
-def test_the_manual_has_every_series_and_rule():
-    page = (ROOT / "docs/metrics.md").read_text()
-    named = {name for row in re.findall(r"(?m)^\| (`.*?`) \|", page) for name in re.findall(r"`(\w+)`", row)}
-    assert named == {*metrics.SERIES, *(each["alert"].removeprefix("Warpvane") for each in RULES)}
+def test_every_rule_says_what_is_wrong():
+    assert [each["alert"] for each in RULES if not each["annotations"].get("summary")] == []
