@@ -1,5 +1,6 @@
 # The account with which `warpvane serve` acts on workloads, and its rights. Apply rbac.yaml first, for the namespace.
-# docs/actions.md says what each right is for. The policies need Kubernetes 1.30 or later.
+# Remove a rule to forbid its action; see docs/dashboard.md. The policies need Kubernetes 1.30 or later, and name the
+# account, so change the two together.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: warpvane-actions, namespace: warpvane}
@@ -8,6 +9,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: warpvane-actions}
 rules:
+  # Each `get` finds an object and checks its UID. An Event says who made a change.
   - {apiGroups: [""], resources: [pods], verbs: [get, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}

@@ -1,5 +1,5 @@
 # The account of `warpvane reclaim`, and its rights. Apply rbac.yaml first, for the namespace.
-# docs/reclaim.md says what each right is for. The policies need Kubernetes 1.30 or later.
+# See docs/reclaim.md. The policies need Kubernetes 1.30 or later, and name the account, so change the two together.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: warpvane-reclaim, namespace: warpvane}
@@ -12,6 +12,7 @@ rules:
   - {apiGroups: [""], resources: [pods, nodes, namespaces], verbs: [list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  # To warn, and to evict in the namespaces that have opted in.
   - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
   # To hold the freed room for the pod that waits.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}

@@ -1,5 +1,5 @@
 # The account of `warpvane repair`, and its rights. Apply rbac.yaml first, for the namespace.
-# docs/repair.md says what each right is for. The policy needs Kubernetes 1.30 or later.
+# See docs/repair.md. The policy needs Kubernetes 1.30 or later, and names the account, so change the two together.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: warpvane-repair, namespace: warpvane}
@@ -10,7 +10,9 @@ metadata: {name: warpvane-repair}
 rules:
   # This is enough for a plan.
   - {apiGroups: [""], resources: [pods, nodes], verbs: [list]}
+  # For the drain. No policy can confine an eviction to a node.
   - {apiGroups: [""], resources: [events, pods/eviction], verbs: [create]}
+  # To cordon and uncordon the nodes that have opted in, and to write our own condition.
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -19,7 +21,9 @@ metadata: {name: warpvane-repair}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: warpvane-repair}
 subjects: [{kind: ServiceAccount, name: warpvane-repair, namespace: warpvane}]
 ---
-# For repair.remedy_job and repair.diagnostic_job. Give it with a RoleBinding, in their namespace alone.
+# For repair.remedy_job and repair.diagnostic_job. Give it with a RoleBinding, in their namespace alone, since
+# it can run any pod that the namespace admits:
+#   kubectl -n repairs create rolebinding repair --clusterrole=warpvane-repair-jobs --serviceaccount=warpvane:warpvane-repair
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: warpvane-repair-jobs}

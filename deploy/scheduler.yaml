@@ -1,4 +1,7 @@
 # An example for kube-scheduler's --config, with `warpvane extender` running beside it. See docs/reclaim.md.
+# A managed cluster's scheduler can't be configured. There, run a second one and name it in the pods' schedulerName.
+# With the chart's extender, urlPrefix is http://warpvane-extender.warpvane:9480/extender. A scheduler on the host's
+# network needs the Service's IP there.
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 clientConnection:

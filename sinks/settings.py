@@ -69,8 +69,10 @@ class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     # With either, a bot writes to a job's user. `users` gives a name's Slack member id or e-mail address.
     email_domains: Names = ()
     users: dict[str, str] = {}
+    # False sends every alert singly, however many or late, as a program may want.
     summaries: bool = True
     digest: bool = True
+    # How often Alertmanager is sent the open alerts again, which refills one that has restarted.
     resend_s: Annotated[int, Meta(ge=1, le=900)] = 60
 
     def __post_init__(self) -> None:
@@ -114,6 +116,7 @@ class ChannelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 class Route(Matcher, frozen=True, kw_only=True):
     to: str | tuple[str, ...]
     group_by: GroupField | tuple[GroupField, ...] = ()
+    # How long a group's first alert waits for more. The default is 30 with `group_by`, and otherwise 0.
     group_wait_s: Annotated[int, Meta(ge=0, le=3600)] | None = None
     remind_every_s: PeriodOrNever | None = None
     runbook_url: str = ""
@@ -130,7 +133,7 @@ class NotifySettings(Struct, frozen=True):
     slack_webhook_url: str = ""
     """A channel named `slack`, as from `--slack`."""
     channels: Annotated[tuple[ChannelSettings, ...], Meta(max_length=200)] = ()
-    """Up to 200 [channels](channels.md)."""
+    """Up to 200 [channels](alerts.md#channels)."""
     routes: Annotated[tuple[Route, ...], Meta(max_length=1000)] = ()
     """Up to 1,000 [routes](alerts.md#routes)."""
     publish_anomalies: bool = True
@@ -159,7 +162,7 @@ class NotifySettings(Struct, frozen=True):
     digest_at: str = "09:00"
     """When the daily digest goes out; `""` sends none."""
     report_to: Names = ()
-    """The channels that get the [weekly report](report.md#weekly-to-a-channel)."""
+    """The channels that get the [weekly report](goodput.md#the-weekly-report)."""
     report_at: str = "Mon 09:00"
     """When it goes out."""
     timezone: str = "UTC"

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/capacity.md."""
+"""Scores the demand forecast and its run-out dates on simulated pools."""
 
 import argparse
 import time

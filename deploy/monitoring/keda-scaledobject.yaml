@@ -1,4 +1,6 @@
 # Scales the Deployment platform/chat-assistant so that its GPUs are 70% utilised. See docs/metrics.md.
+# Change the names, `cluster` and `serverAddress`. A server that batches can read 100% with room to spare; for one of
+# those, use warpvane_workload_sm_activity_ratio with a threshold from your own load test.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

@@ -11,14 +11,22 @@ from sinks.database import tables
 from sinks.database.step_logs import StepLog
 
 Step = Literal[
+    # An alert is raised for each victim's owner, and each pod gets an Event.
     "warned",
+    # The alert has reached all of its channels, and only now does `warning_s` begin.
     "told",
+    # The plan was made again at the deadline, and a dry run of every eviction has passed.
     "evicting",
+    # The waiting pods were nominated to their nodes, and the Eviction API has taken each victim.
     "evicted",
     "cordoning",
+    # The warning no longer holds, and nothing was done.
     "withdrawn",
+    # The waiting work was bound to a node.
     "placed",
+    # It wasn't bound soon after its victims had gone, and the nomination is lifted.
     "unplaced",
+    # An eviction was cut short, and the rest can't or needn't be finished.
     "incomplete",
     "cordoned",
 ]

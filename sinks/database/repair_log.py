@@ -11,19 +11,28 @@ from sinks.database.step_logs import StepLog
 
 Step = Literal[
     "cordoning",
+    # The node is cordoned with the annotation `warpvane/cordoned-for`, or drained with a reason that begins
+    # `warpvane/repair`.
     "draining",
     "evicting",
+    # Work is still there well after its deadline. The repair goes on once the node is empty.
     "blocked",
+    # The node is empty, and its remedy is being started.
     "handing_over",
     "repairing",
+    # The remedy has ended. Every GPU must give readings, the faults must end, and the node must be ready.
     "checking",
+    # That is so, and must last for `clean_s` with no new hardware or driver incident.
     "clean",
     "starting_diagnostic",
     "diagnosing",
     "returning",
+    # It failed, or has had this repair before, and stays out until a person returns it.
     "kept_out",
     "returned",
+    # A person has taken over.
     "released",
+    # The node was deleted, or replaced by another of its name, which is left alone.
     "gone",
 ]
 LAST_STEPS: tuple[Step, ...] = ("returned", "released", "gone")

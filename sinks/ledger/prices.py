@@ -18,7 +18,8 @@ from schemas.ledger import SLICE_MS, Capacity, Rate, round_usd
 from schemas.matching import is_among
 from sinks.ledger.billing import MAX_RULES, BillingSettings
 
-# AWS on-demand in us-east-1: each model's cheapest instance, over its number of GPUs.
+# AWS on-demand in us-east-1: each model's cheapest instance, over its number of GPUs. They are from the
+# price table in aws/karpenter-provider-aws.
 DEFAULTS_DATE = date(2026, 7, 20)
 DEFAULT_USD_PER_HOUR = {
     "T4": "0.526",
@@ -38,7 +39,8 @@ DEFAULT_USD_PER_HOUR = {
     "GB300": "18.00",
     "MI300X": "6.00",
 }
-# AWS lists no on-demand price for these.
+# AWS lists no on-demand price for these. The GB200's and GB300's are from a third party's survey, in which
+# other clouds asked from 10.50 to 27.04 for a GB200. The MI300X's is from copies of Oracle's price list.
 _OTHER_SOURCES = dict.fromkeys(("GB200", "GB300"), ("Oracle", date(2026, 10, 18)))
 _OTHER_SOURCES["MI300X"] = "Oracle", date(2027, 1, 2)
 ANY_MODEL = "*"

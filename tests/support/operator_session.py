@@ -114,7 +114,7 @@ class Operator:
 
 
 def allow_reruns(kube):
-    """As docs/actions.md says to."""
+    """As docs/dashboard.md says to."""
     binding = {
         "apiVersion": "rbac.authorization.k8s.io/v1",
         "kind": "RoleBinding",

@@ -158,7 +158,9 @@ def report(
 ) -> None:
     """Show what GPU time cost, by state; close a month; or reprice one.
 
-    The ledger is hourly, so a period takes in every hour that it touches.
+    The ledger is hourly, so a period takes in every hour that it touches. JSON is in millionths,
+    and has `cost` and `lines`, with `since`, `until`, `timezone`, `unallocated`, `usage`, `adjustments_usd`
+    and `other_currencies` where they apply. /openapi.json describes these fields and the CSV's columns.
 
     Example: warpvane cost --since 7d --top 10  # The last week's dearest workloads
     Example: warpvane cost --by project,team --month 2026-04 --format csv  # A month's bill

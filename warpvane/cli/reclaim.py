@@ -72,7 +72,9 @@ def plan_or_apply(
 ) -> None:
     """Plan which idle work to evict for waiting work of higher priority.
 
-    It changes nothing without --apply.
+    It changes nothing without --apply. Without --every, --apply makes one pass, so it takes a later one to
+    evict. JSON has `evictions`, `cordons`, `under_way`, `unserved`, `spared` and `done`. The exit status is 2
+    when the data is stale, a right is missing or another reclaimer has got ahead.
 
     Example: warpvane reclaim --cluster prod  # Only show the plan
     Example: warpvane reclaim --cluster prod --apply --every 60  # Keep acting on it, as reclaim.account

@@ -67,7 +67,9 @@ def plan_or_apply(
 ) -> None:
     """Plan which broken nodes to drain, have repaired, check and return to service.
 
-    It changes nothing without --apply, and works on Kubernetes and on Slurm.
+    It changes nothing without --apply, and works on Kubernetes and on Slurm. Without --every, --apply takes
+    every step that is due and exits. JSON has `repairs`, `under_way`, `spared` and `done`. The exit status is
+    2 when the data is stale, a right is missing or another repairer has got ahead.
 
     Example: warpvane repair --cluster prod  # Only show the plan
     Example: warpvane repair --cluster prod --apply --every 60  # Keep acting on it

@@ -47,4 +47,4 @@ class RetentionSettings(Struct, frozen=True):
     """The charts of GPUs and workloads."""
     # Half a year shows which nodes keep failing, and a large fleet makes millions of runs a month.
     runs_days: KeptDays = 180
-    """An ended [run](runs.md), with its exit and the cause of its failure."""
+    """An ended [run](goodput.md#why-a-job-died), with its exit and the cause of its failure."""

@@ -26,11 +26,12 @@ class RepairSettings(Struct, frozen=True):
     drain_s: Annotated[int, Meta(ge=0, le=30 * _DAY_S)] = 14_400
     """How long work on sound GPUs has to finish."""
     remedy_command: tuple[str, ...] = ()
-    """The program that carries out a remedy, and its arguments."""
+    """The program that carries out a remedy, and its arguments. It gets no `WARPVANE_*` or `PG*` variable."""
     remedy_job: str = ""
     """Or else the CronJob, as `namespace/name`, from which a Job is made for it."""
     condition: str = "WarpvaneRepairNeeded=True"
-    """With neither, the Node condition that asks a repairer for the remedy."""
+    """With neither, the Node condition that asks a repairer for the remedy. Its reason is `Reset`, `Reboot`
+    or `Replace`. For medik8s, list it under `unhealthyConditions`."""
     remedy_s: _Timeout = 3_600
     """How long a remedy may take."""
     check_s: _Timeout = 1_800

@@ -10,12 +10,19 @@ from schemas.store import DayPeaks
 from warpvane.finance.capacity.mig import profiles_of
 
 Reason = Literal[
+    # It needs what it has.
     "fills_its_gpus",
+    # Its load is light, but its memory fits nothing smaller. Servers such as vLLM take most of any card.
     "fills_memory",
+    # Its peak in the later half of its days is over 10% above that of the earlier half.
     "memory_rising",
+    # The ranks of one run are never moved to parts of GPUs.
     "several_gpus",
+    # It has held a MIG instance or a share, whose readings aren't kept for each allocation.
     "divided",
+    # Its peaks cover too little of its time in the ledger.
     "partly_seen",
+    # It only held its GPUs, which is for `idle_holding` to report.
     "never_worked",
     "too_little_history",
 ]

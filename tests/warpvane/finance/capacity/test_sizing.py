@@ -1,7 +1,5 @@
 """Daily peaks from the pipeline, and the requests that they justify."""
 
-import re
-
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -9,7 +7,6 @@ from msgspec.structs import replace
 from detectors.baselines.table import Baselines
 from schemas.events import Binding, Bindings
 from schemas.store import DayPeaks
-from tests.support.requirements import ROOT
 from tests.support.scenarios import H100, IDLE, Scenario, judge
 from warpvane.finance.capacity.mig import profiles_of
 from warpvane.finance.capacity.sizing import size
@@ -131,7 +128,5 @@ def test_memory_that_is_still_rising_gets_no_slice():
         ("GRID A100-10C", 10_240, ""),
     ],
 )
-def test_each_card_has_the_profiles_that_the_manual_lists(model, card_mib, names):
+def test_each_card_has_the_profiles_that_nvidia_lists(model, card_mib, names):
     assert " ".join(each.name for each in profiles_of(model, card_mib)) == names
-    rows = (ROOT / "docs/capacity.md").read_text().splitlines()
-    assert names in [" ".join(re.findall(r"\dg\.\d+gb", row)) for row in rows]

@@ -1,4 +1,4 @@
-"""The worked examples of docs/cost.md, and the law that they all obey."""
+"""Worked examples of the rules in docs/cost.md, and the law that they all obey."""
 
 from contextlib import closing
 from decimal import Decimal
