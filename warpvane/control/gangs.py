@@ -1,5 +1,6 @@
 """Groups pods into gangs, which are evicted whole or not at all."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -19,6 +20,9 @@ _MARKS = (
     ("leaderworkerset.sigs.k8s.io/name", "leaderworkerset.sigs.k8s.io/group-index"),
 )
 _INDEXED = "batch.kubernetes.io/job-completion-index"
+# As the coscheduling plugin and Volcano word a gang's least size, for a pod or for its group.
+_LEAST_SIZE = re.compile(r"(?:minMember of group|valid: \d+, min): (\d{1,9})|\b(\d{1,9}) minAvailable")
+_SUCCEEDED = re.compile(r"\b(\d{1,9}) Succeeded")
 
 GangKey = tuple[str, ...]
 
@@ -37,6 +41,14 @@ def gang_keys_of(metadata: Json) -> frozenset[GangKey]:
             (ref["uid"],) for ref in metadata.get("ownerReferences") or () if ref.get("controller")
         )
     return frozenset(gang_keys)
+
+
+def members_needed(verdict: str) -> int:
+    """How many unfinished pods a gang needs before any is placed, or 0 if its scheduler doesn't say."""
+    if not (least := _LEAST_SIZE.search(verdict)):
+        return 0
+    # Volcano counts the members that have succeeded.
+    return int(least[1] or least[2]) - sum(map(int, _SUCCEEDED.findall(verdict)))
 
 
 def join(gang_keys: Iterable[tuple[str, frozenset[GangKey]]], stored: Mapping[str, Pod]) -> list[list[str]]:

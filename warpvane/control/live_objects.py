@@ -17,7 +17,7 @@ from collectors.cluster.requests import is_gpu, is_sidecar, pod_requests, read_a
 from detectors.scheduling.fit import meets, untolerated
 from detectors.scheduling.work import gpu_units
 from schemas.cluster import NODE_NAME_KEY, Constraints, Requirement, Taint
-from warpvane.control.gangs import GangKey, gang_keys_of
+from warpvane.control.gangs import GangKey, gang_keys_of, members_needed
 from warpvane.control.marks import (
     CORDONED_FOR,
     RECLAIM_LABEL,
@@ -64,6 +64,7 @@ class LivePod:
     protection: str
     # The rest is only for one that waits. `obstacle` is why evicting can't be trusted to help it.
     obstacle: str = ""
+    members_needed: int = 0
     constraints: Constraints = field(default_factory=Constraints)
     claims: tuple[str, ...] = ()
     volume_zones: tuple[Constraints, ...] = ()
@@ -241,6 +242,7 @@ def _scheduling_fields(item: Json) -> dict[str, Any]:
             claims.append(f"{item['metadata']['name']}-{volume['name']}")
     return {
         "obstacle": next(_obstacles(item), ""),
+        "members_needed": members_needed(conditions_of(item).get("PodScheduled", {}).get("message", "")),
         "constraints": exact_constraints(spec),
         "claims": tuple(claims),
     }

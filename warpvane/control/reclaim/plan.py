@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from schemas.text import counted, duration, qualified
 from sinks.database.reclaim_log import Action, Entry, Eviction, PodRef, Work
 from sinks.ledger.prices import Prices
+from warpvane.control.gangs import members_needed
 from warpvane.control.hardware_faults import hardware_faults
 from warpvane.control.live_objects import QUOTA, STUCK_AFTER, LivePod
 from warpvane.control.notices import clock
@@ -60,9 +61,7 @@ class Planner:
             each.pod_count for _, each in self._past if each.acted_at and each.acted_at > snapshot.now - HOUR
         )
         self._room_finder = _room_finder(snapshot, snapshot.nodes)
-        self._over_quota = {
-            (each.namespace, each.name) for each in snapshot.queued if QUOTA.search(each.reason)
-        }
+        self._group_reasons = {(each.namespace, each.name): each.reason for each in snapshot.queued}
         self._most_pods = self._settings.pods_per_hour - last_hour
         self._free: list[Candidate] = []
         self._below = cache(lambda top: by_node(each for each in self._free if each.victim.priority < top))
@@ -157,11 +156,16 @@ class Planner:
     def _check_obstacles(self, waiters: list[LivePod]) -> None:
         if obstacle := next(filter(None, (pod.obstacle for pod in waiters)), None):
             raise _NoRoomError(obstacle)
+        needed = max(pod.members_needed for pod in waiters)
         for stored in filter(None, (self._snapshot.stored_pods.get(pod.uid) for pod in waiters)):
             if stored.scaling and stored.scaling.state == "adding":
                 raise _NoRoomError("an autoscaler is adding a node for it")
-            if (stored.namespace, stored.pod_group) in self._over_quota:
+            if QUOTA.search(reason := self._group_reasons.get((stored.namespace, stored.pod_group), "")):
                 raise _NoRoomError("its group waits for quota, which an eviction elsewhere wouldn't give it")
+            needed = max(needed, members_needed(reason))
+        # Counted now, since the scheduler's own count may be from before the last pods were made.
+        if (members := sum(pod.state != "leaving" for pod in self._gang_of[waiters[0].uid])) < needed:
+            raise _NoRoomError(f"its gang has {members} of the {needed} pods that it needs in order to start")
         if not all(map(self._room_finder.nodes_for, waiters)):
             raise _NoRoomError("no healthy node that it may use is large enough")
 

@@ -138,6 +138,32 @@ def test_nothing_is_evicted_for_work_that_waits_for_something_else(obstacle, is_
     assert obstacle.split()[-1] in why
 
 
+@pytest.mark.parametrize("is_said_of_group", [False, True])
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        "pre-filter pod a cannot find enough sibling pods, current pods number: 1, minMember of group: 2.",
+        "1/1 tasks in gang unschedulable: pod group is not ready, 1 Pending, 2 minAvailable",
+        "pod group is not ready, 1 Pending, 1 Succeeded, 3 minAvailable",
+        "Not enough valid tasks for gang-scheduling, valid: 1, min: 2",
+    ],
+)
+def test_nothing_is_evicted_for_a_gang_until_it_has_all_its_members(verdict, is_said_of_group):
+    sketch = Sketch(2).run("idle").run("idler").wait("rank-0", message="" if is_said_of_group else verdict)
+    if is_said_of_group:
+        sketch.amend("rank-0", pod_group="group")
+        names = {"name": "group", "namespace": "ml", "workload": "rank-0", "scheduler": "volcano"}
+        sketch.queued = [QueuedWork(**names, state="waiting", reason=verdict)]
+    planner = sketch.plan()
+    assert not planner.evictions
+    assert [each.why for each in planner.unserved] == [
+        "its gang has 1 of the 2 pods that it needs in order to start"
+    ]
+    sketch.wait("rank-1")
+    sketch.gangs[-2:] = [sketch.gangs[-2] + sketch.gangs[-1]]
+    assert [each.pod_count for each in sketch.plan().evictions] == [2]
+
+
 @pytest.mark.parametrize(("overdue_minutes", "evictions"), [(-600, 0), (0, 1), (30, 0)])
 def test_the_gpu_of_a_pod_that_is_slow_to_end_is_not_counted_on(overdue_minutes, evictions):
     sketch = Sketch(2).run("idle").run("ending", {"deletionTimestamp": ago(overdue_minutes).isoformat()})
