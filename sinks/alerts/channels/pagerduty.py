@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 from typing import Any
 
-from schemas.incidents import LinkedEvent, encode_json
+from schemas.incidents import LinkedEvent, Severity, encode_json
 from schemas.summaries import SummaryEvent
 from sinks.alerts.channels import wording
 from sinks.alerts.channels.base import Notice
@@ -23,6 +23,8 @@ _FAULT_BYTES = 300_000
 _ACTIONS = {"acknowledged": "acknowledge", "resolved": "resolve"}
 # Only its webhook tells of an acknowledgement. By this time, its default for escalating, one is likely.
 _LIKELY_ACKNOWLEDGED_S = 1_800
+# One failure logs Xids on several GPUs within this, while its page is still being read.
+_SAME_BURST_S = 180
 # What begins the id of each request that its webhook makes.
 REQUEST_PREFIX = "pagerduty "
 
@@ -55,7 +57,7 @@ class PagerDuty(HttpChannel):
         body: dict[str, Any] = {"routing_key": self._routing_key.get(), "dedup_key": event.subject}
         if isinstance(event, LinkedEvent):
             if action == "trigger" and not event.data.handling:
-                await self._end_acknowledgement(notice, body)
+                await self._end_acknowledgement(notice, event.data.severity, body)
             notice.memo["acknowledged"] = event.data.handling is not None
         body["event_action"] = action
         if action != "trigger":
@@ -73,18 +75,31 @@ class PagerDuty(HttpChannel):
             body["payload"]["custom_details"] = ({"Faults": page} if page else {}) | details
             await self.post(encode_json(body))
 
-    async def _end_acknowledgement(self, notice: Notice, body: dict[str, Any]) -> None:
+    async def _end_acknowledgement(self, notice: Notice, severity: Severity, body: dict[str, Any]) -> None:
         """One that was made here or there doesn't cover this news, but would keep it from paging anyone."""
         memo, last, now_s = notice.memo, notice.last_acknowledgement, wall_clock().timestamp()
         may_be_acknowledged = (
             memo.get("acknowledged")
             or last not in (None, memo.get("last_acknowledgement"))
-            or (notice.reason == "update" and now_s - memo.get("paged_s", 0) > _LIKELY_ACKNOWLEDGED_S)
+            or (notice.reason == "update" and _must_page(notice, severity, now_s))
         )
         if may_be_acknowledged:
             await self.post(encode_json(body | {"event_action": "resolve"}))
         if may_be_acknowledged or notice.reason == "alert":
-            memo.update(last_acknowledgement=last, paged_s=now_s)
+            memo.update(last_acknowledgement=last, paged_s=now_s, severity=severity.value)
+
+
+def _must_page(update: Notice, severity: Severity, now_s: float) -> bool:
+    """Whether to page again, in case somebody has acknowledged the alert there without our knowing."""
+    since_page_s = now_s - update.memo.get("paged_s", 0)
+    # A symptom, or the same cause on another node, is what the person who was paged is already looking at.
+    has_other_fault = any(
+        each.link is None and each.severity is Severity.CRITICAL and not each.resolved_at
+        for each in update.unsent_faults
+    )
+    # A warning may have had a low urgency, and woken nobody.
+    has_worsened = severity.rank > Severity(update.memo.get("severity", severity)).rank
+    return has_worsened or since_page_s > (_SAME_BURST_S if has_other_fault else _LIKELY_ACKNOWLEDGED_S)
 
 
 def _incident(event: LinkedEvent, lead: str) -> dict[str, Any]:

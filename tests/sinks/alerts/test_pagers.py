@@ -104,6 +104,41 @@ def test_an_acknowledged_warning_that_turns_critical_pages_again(fleet, pager):
     assert [each["payload"]["severity"] for each in pager.pages] == ["warning", "critical"]
 
 
+@pytest.mark.parametrize("is_acknowledged", [False, True])
+def test_a_warning_that_soon_turns_critical_pages_as_critical(fleet, pager, is_acknowledged):
+    id = fleet.open("a")
+    fleet.tick()
+    if is_acknowledged:
+        pager.acknowledge(id)
+    for blocked_gpus in (8, 64):
+        fleet.change("a", blocked_gpus=blocked_gpus, **CRITICAL)
+        fleet.tick()
+    assert [each["payload"]["severity"] for each in pager.pages] == ["warning", "critical"]
+
+
+@pytest.mark.parametrize(
+    ("after_s", "fields", "pages"),
+    [
+        (300, {"index": 5}, 2),
+        (20, {"index": 5}, 1),
+        (300, {"index": 5, "severity": Severity.WARNING}, 1),
+        (300, {"kind": "gpu_lost", "link": "symptom"}, 1),
+        (300, {"node": "gpu-8", "link": "same_fault"}, 1),
+    ],
+    ids=["another GPU fails", "the same burst", "a warning", "its symptom", "its cause spreads"],
+)
+def test_an_acknowledgement_that_only_the_pager_knows_hides_no_other_critical_fault(
+    fleet, pager, after_s, fields, pages
+):
+    id = fleet.open_fault("a")
+    fleet.tick()
+    pager.acknowledge(id)
+    fleet.skip(after_s)
+    fleet.add_faults("a", fleet.fault(**fields))
+    fleet.tick()
+    assert len(pager.pages) == pages
+
+
 def test_a_pager_whose_answers_get_lost_is_paged_with_one_summary(fleet, pager, pagerduty):
     pagerduty.judge = lambda body, request: pager(body, request) and (504, {}, "")
     fleet.open("a", "b")

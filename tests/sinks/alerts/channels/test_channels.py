@@ -196,7 +196,7 @@ def test_pagerduty_pages_for_news_long_after_its_last_page(fleet, pagerduty, aft
     fleet.open("a")
     fleet.tick()
     fleet.tick(after_s)
-    fleet.change("a", severity=Severity.CRITICAL)
+    fleet.change("a", blocked_gpus=64)
     fleet.tick()
     assert [each["event_action"] for each in pagerduty.received] == ["trigger", *between, "trigger"]
 
