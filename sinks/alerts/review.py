@@ -9,8 +9,9 @@ from typing import NamedTuple
 from sqlalchemy import select
 
 from schemas.incidents import Incident, PricedIncident
-from sinks.alerts.channels.base import Channel
+from sinks.alerts.channels.base import Channel, Reason
 from sinks.alerts.dispatch import Dispatcher
+from sinks.alerts.refusals import Refusals
 from sinks.alerts.routes import Routes
 from sinks.alerts.silences import Silences
 from sinks.alerts.summaries import summary_event
@@ -37,6 +38,7 @@ class Review:
         # Whether each incident is silenced, by id and revision, while the same silences are in force.
         self._is_silenced: dict[tuple[str, int], bool] = {}
         self._in_force: list[int] = []
+        self._refusals = Refusals()
 
     def run(self, transaction: AlertTransaction) -> None:
         if not self._channels:
@@ -60,8 +62,9 @@ class Review:
         )
         busy = {(key, channel) for key, channel in transaction.connection.execute(pending)}
         summarized = {(each.key, each.channel) for each in open_entries if each.state == "summarized"}
+        refused = self._refusals.due_again(transaction)
         for entry in open_entries:
-            channel = self._channels[entry.channel]
+            channel, is_owed = self._channels[entry.channel], (entry.key, entry.channel) in refused
             members = entry.members.split() if entry.members else [entry.key]
             if entry.members and not any(id in self._open for id in members):
                 self._end_summary(transaction, channel, entry, members)
@@ -69,16 +72,18 @@ class Review:
                 self._acknowledge_summary(
                     transaction, channel, entry, [self._open[id] for id in members if id in self._open]
                 )
-            elif entry.state == "refused" or (
-                "reminder" in channel.wanted_reasons and entry.state != "summarized"
+            elif (
+                is_owed
+                or entry.state == "refused"
+                or ("reminder" in channel.wanted_reasons and entry.state != "summarized")
             ):
                 # A member that has since had a notification of its own has its own reminders too.
                 own = (id for id in members if id == entry.key or (id, entry.channel) in summarized)
                 unanswered = [id for id in own if id in unsilenced and _wants_reminder(unsilenced[id])]
-                if (entry.key, entry.channel) not in busy and self._is_due(
-                    channel, entry, unanswered, transaction.now
+                if (entry.key, entry.channel) not in busy and (
+                    is_owed or self._is_due(channel, entry, unanswered, transaction.now)
                 ):
-                    self._remind(transaction, channel, entry, unanswered)
+                    self._remind(transaction, channel, entry, unanswered, "update" if is_owed else "reminder")
 
     def _silenced(self, transaction: AlertTransaction) -> dict[tuple[str, int], bool]:
         silences = Silences.unended(transaction.connection, transaction.now)
@@ -147,7 +152,12 @@ class Review:
         return any(now - entry.told_at >= period for period in periods)
 
     def _remind(
-        self, transaction: AlertTransaction, channel: Channel, entry: NotificationLogEntry, ids: list[str]
+        self,
+        transaction: AlertTransaction,
+        channel: Channel,
+        entry: NotificationLogEntry,
+        ids: list[str],
+        reason: Reason,
     ) -> None:
         incidents = {id: each for id, each in transaction.incidents(ids).items() if _wants_reminder(each)}
         if not incidents:
@@ -162,7 +172,7 @@ class Review:
             )
             transaction.send_summary(channel, event, "alert" if anew else "reminder")
         else:
-            transaction.send_current(channel, incidents[entry.key], "alert" if anew else "reminder")
+            transaction.send_current(channel, incidents[entry.key], "alert" if anew else reason)
         entry.state = "waiting" if anew else entry.state
         transaction.save(entry)
 

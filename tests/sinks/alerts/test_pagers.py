@@ -7,6 +7,7 @@ from tests.support.alerting import DOWN, channel, route
 from tests.support.receivers import ROUTING_KEY
 
 CRITICAL = {"severity": Severity.CRITICAL}
+REFUSED = (400, {}, "")
 STORM = [f"job{number}" for number in range(12)]
 
 
@@ -20,13 +21,44 @@ def pager(fleet, pagerduty):
     return pagerduty.judge
 
 
-def test_a_refused_page_is_offered_again(fleet, pager, pagerduty):
-    pagerduty.script.append((400, {}, ""))
-    id = fleet.open("a", **CRITICAL)
-    fleet.settle()
-    assert pager.alerts == {}
-    fleet.tick(3_600)
-    assert pager.alerts == {id: "triggered"}
+@pytest.mark.parametrize("routes", [(), (route("pager", remind_every_s=0),)], ids=["usual", "no reminders"])
+def test_a_refused_page_arrives_soon_after_the_pager_is_mended(fleet, pager, pagerduty, routes):
+    pager.configure(*routes)
+    pagerduty.outage, id = REFUSED, fleet.open("a", **CRITICAL)
+    for seconds in (0, 61, 301, 301):
+        fleet.tick(seconds)
+    assert (pager.alerts, len(pagerduty.attempts)) == ({}, 3)
+    pagerduty.outage = None
+    for _ in range(2):
+        fleet.tick(301)
+    assert (pager.alerts, len(pagerduty.received)) == ({id: "triggered"}, 1)
+
+
+def test_a_fault_in_a_refused_update_still_reaches_the_pager_once(fleet, pager, pagerduty):
+    id = fleet.open_fault("a")
+    fleet.tick()
+    pagerduty.script.append(REFUSED)
+    fleet.add_faults("a", fleet.fault(index=5))
+    for seconds in (0, 301, 301):
+        fleet.tick(seconds)
+    _, later = pager.pages
+    assert "GPU 5" in later["payload"]["summary"]
+    assert [each["event_action"] for each in pagerduty.received] == ["trigger", "resolve", "trigger"]
+    fleet.resolve("a")
+    fleet.tick()
+    assert pager.alerts == {id: "resolved"}
+
+
+def test_a_message_that_a_working_pager_keeps_refusing_waits_for_its_reminder(fleet, pager, pagerduty):
+    bad = fleet.open("bad", **CRITICAL)
+    pagerduty.judge = lambda body, request: REFUSED if body["dedup_key"] == bad else pager(body, request)
+    fleet.tick()
+    fleet.open("good")
+    refusals = []
+    for seconds in (0, 301, 301, 301, 3_000):
+        fleet.tick(seconds)
+        refusals.append(len(pagerduty.attempts) - len(pagerduty.received))
+    assert refusals == [1, 2, 2, 2, 3]
 
 
 def test_acknowledging_a_summary_reaches_the_pager(fleet, pager):
