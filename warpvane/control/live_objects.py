@@ -56,6 +56,7 @@ class LivePod:
     takes: Mapping[str, float]
     gpus: float
     has_claims: bool
+    volume_claims: tuple[str, ...]
     has_controller: bool
     gang_keys: frozenset[GangKey]
     # Its terms of required anti-affinity.
@@ -66,7 +67,6 @@ class LivePod:
     obstacle: str = ""
     members_needed: int = 0
     constraints: Constraints = field(default_factory=Constraints)
-    claims: tuple[str, ...] = ()
     volume_zones: tuple[Constraints, ...] = ()
 
     @cached_property
@@ -212,6 +212,7 @@ def read_live_pod(item: Json) -> LivePod | None:
         takes={name: amount for name, amount in requests.items() if amount},
         gpus=gpu_count(spec) if any(map(is_gpu, requests)) else 0,
         has_claims=bool(spec.get("resourceClaims")),
+        volume_claims=tuple(_volume_claims(item)),
         has_controller=any(ref.get("controller") for ref in metadata.get("ownerReferences") or ()),
         gang_keys=gang_keys_of(item["metadata"]),
         anti_affinity=tuple(_required(spec, "podAntiAffinity") or ()),
@@ -233,18 +234,19 @@ def _protections(metadata: Json, spec: Json) -> Iterator[str]:
         yield "it is the head of a Ray cluster, whose workers would end with it"
 
 
-def _scheduling_fields(item: Json) -> dict[str, Any]:
-    spec, claims = item["spec"], []
-    for volume in spec.get("volumes") or ():
+def _volume_claims(item: Json) -> Iterator[str]:
+    for volume in item["spec"].get("volumes") or ():
         if "persistentVolumeClaim" in volume:
-            claims.append(volume["persistentVolumeClaim"]["claimName"])
+            yield volume["persistentVolumeClaim"]["claimName"]
         elif "ephemeral" in volume:
-            claims.append(f"{item['metadata']['name']}-{volume['name']}")
+            yield f"{item['metadata']['name']}-{volume['name']}"
+
+
+def _scheduling_fields(item: Json) -> dict[str, Any]:
     return {
         "obstacle": next(_obstacles(item), ""),
         "members_needed": members_needed(conditions_of(item).get("PodScheduled", {}).get("message", "")),
-        "constraints": exact_constraints(spec),
-        "claims": tuple(claims),
+        "constraints": exact_constraints(item["spec"]),
     }
 
 

@@ -6,6 +6,7 @@ from functools import cache
 from urllib.parse import quote
 
 from collectors.cluster.api import NOT_FOUND, Api, ApiError, Json
+from schemas.cluster import NODE_NAME_KEY, Constraints, Requirement
 from schemas.errors import UserError
 from sinks.database.connection import Database
 from sinks.database.reclaim_log import RECLAIM_LOG
@@ -60,12 +61,21 @@ class ClusterSnapshot(StoredCluster):
         # Pods without GPUs too, since they take a node's CPUs and memory.
         items = list_items(self._api, "/api/v1/pods", UNFINISHED)
         self.pods = {pod.uid: pod for pod in map(read_live_pod, items) if pod}
-        volume_of = cache(self._volume_of)
+        self._read_volumes()
+
+    def _read_volumes(self) -> None:
+        """Of waiting pods that want GPUs, and of their gangs' other members, which must start too."""
+        users: dict[tuple[str, str], list[LivePod]] = defaultdict(list)
         for pod in self.pods.values():
-            if pod.state == "waiting" and pod.gpus and pod.claims:
-                self.pods[pod.uid] = _with_volumes(
-                    pod, [volume_of(pod.namespace, each) for each in pod.claims]
-                )
+            for claim in pod.volume_claims if pod.state in ("starting", "running") else ():
+                users[pod.namespace, claim].append(pod)
+        waiting = [pod for pod in self.pods.values() if pod.state == "waiting"]
+        gpu_gangs = {key for pod in waiting if pod.gpus for key in pod.gang_keys}
+        volume_of = cache(self._volume_of)
+        for pod in waiting:
+            for claim in pod.volume_claims if pod.gpus or pod.gang_keys & gpu_gangs else ():
+                volume, others = volume_of(pod.namespace, claim), users[pod.namespace, claim]
+                self.pods[pod.uid] = _with_volume(self.pods[pod.uid], claim, volume, others)
 
     def _volume_of(self, namespace: str, claim: str) -> Json | None:
         try:
@@ -83,7 +93,16 @@ def _part(name: str) -> str:
     return quote(name, safe="").replace(".", "%2E")
 
 
-def _with_volumes(pod: LivePod, volumes: list[Json | None]) -> LivePod:
-    if None in volumes:
+def _with_volume(pod: LivePod, claim: str, volume: Json | None, users: list[LivePod]) -> LivePod:
+    """`users` are the pods that have the claim on a node now."""
+    if volume is None:
         return replace(pod, obstacle=pod.obstacle or "it has a volume claim that isn't bound yet")
-    return replace(pod, volume_zones=tuple(map(zone_of, filter(None, volumes))))
+    modes, zones = volume["spec"].get("accessModes"), [zone_of(volume)]
+    if users and modes == ["ReadWriteOncePod"]:
+        held = f"its volume claim {claim} is for one pod at a time, and {users[0].name} has it"
+        return replace(pod, obstacle=pod.obstacle or held)
+    if users and modes == ["ReadWriteOnce"]:
+        # The scheduler would bind the pod to another node, where it would hold GPUs and never start.
+        attached = Requirement(NODE_NAME_KEY, "In", tuple(sorted({each.node for each in users})))
+        zones.append(Constraints(((attached,),)))
+    return replace(pod, volume_zones=(*pod.volume_zones, *zones))

@@ -92,6 +92,41 @@ def test_nothing_is_taken_for_work_that_would_not_fit_anyway(reclaim_cluster):
     assert (taken, why["near"]) == ({}, f"namespace {reclaim_cluster.kube.name} has not opted in")
 
 
+def test_nothing_is_taken_for_work_that_could_not_mount_its_volumes(reclaim_cluster):
+    def mounting(name, mode=None):
+        if mode:
+            size = {"storage": "1Gi"}
+            volume = {"accessModes": [mode], "capacity": size, "nfs": {"server": "files", "path": "/data"}}
+            reclaim_cluster.kube.create_cluster_wide("v1", "PersistentVolume", {"name": name}, spec=volume)
+            claim = {"accessModes": [mode], "resources": {"requests": size}, "volumeName": name}
+            reclaim_cluster.kube.create("v1", "PersistentVolumeClaim", name, claim)
+        return {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": name}}]}
+
+    reclaim_cluster.node("other", labels={"for": "other"})
+    for name, mode, holders_node in [
+        ("alone", "ReadWriteOncePod", "alone"),
+        ("unheld", "ReadWriteOncePod", None),
+        ("away", "ReadWriteOnce", "other"),
+        ("beside", "ReadWriteOnce", "beside"),
+        ("many", "ReadWriteMany", "other"),
+    ]:
+        case(reclaim_cluster, name, mounting(name, mode))
+        if holders_node:
+            reclaim_cluster.run(f"holds-{name}", holders_node, gpus=0, **mounting(name))
+    gang = {"scheduling.x-k8s.io/pod-group": "mpi"}
+    case(reclaim_cluster, "gang", {"labels": gang})
+    reclaim_cluster.wait("launcher", gpus=0, labels=gang, **mounting("missing"))
+    reclaim_cluster.pass_minutes(32)
+
+    taken, why = reclaim_cluster.plan()
+    assert taken == {f"for-{name}": [name] for name in ("unheld", "beside", "many")}
+    assert why["for-alone"] == "its volume claim alone is for one pod at a time, and holds-alone has it"
+    assert why["for-away"] == TOO_SMALL
+    assert [text for name, text in why.items() if "for-gang" in name] == [
+        "it has a volume claim that isn't bound yet"
+    ]
+
+
 def test_only_work_that_is_known_to_be_unused_and_unprotected_is_taken(reclaim_cluster, write):
     exemption = '[[detection.exemptions]]\nworkload = "demo"\nuntil = 2199-01-01\n'
     write(f"[prices.usd_per_hour]\nH100 = 4\n{exemption}", "warpvane.toml")
