@@ -1,6 +1,6 @@
 """When each node joined, changed or left its pool."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 from sqlalchemy import Connection, select
@@ -33,6 +33,18 @@ def write_pool_changes(
             known[node] = holdings
             rows.append(place | {"node": node, "changed_at": to_datetime(at_ms), "holdings": holdings})
     database.upsert(connection, tables.pool_changes, rows)
+
+
+def spans_without_gpus_ms(connection: Connection, cluster: str) -> Iterator[tuple[int, int]]:
+    """Each time from when the cluster's last GPU node left until the next one joined."""
+    row, emptied_ms = tables.pool_changes.c, None
+    changes = select(row.node, row.changed_at, row.holdings).where(row.cluster == cluster)
+    present: set[str] = set()
+    for node, changed_at, holdings in connection.execute(changes.order_by(row.changed_at)):
+        if holdings and emptied_ms is not None:
+            yield emptied_ms, to_ms(changed_at)
+        (present.add if holdings else present.discard)(node)
+        emptied_ms = None if present else to_ms(changed_at)
 
 
 def joined_pools_ms(

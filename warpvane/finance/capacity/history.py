@@ -1,6 +1,6 @@
 """One pool's past, hour by hour, in GPUs. An hour that wasn't measured is NaN, never 0."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -88,11 +88,15 @@ def _without_unnamed_pools(grids: Mapping[tuple[str, str], Floats]) -> dict[tupl
 
 
 def histories(
-    pools: Mapping[tuple[str, str], Sequence[PoolHour]], since_ms: int, last_hour_ms: int
+    pools: Mapping[tuple[str, str], Sequence[PoolHour]],
+    empty_spans_ms: Iterable[tuple[int, int]],
+    since_ms: int,
+    last_hour_ms: int,
 ) -> Iterator[PoolHistory]:
     """Of one cluster's pools, without those that have had no GPU for a week.
 
-    `last_hour_ms` is still being booked, so they end where it begins.
+    `last_hour_ms` is still being booked, so they end where it begins. In `empty_spans_ms` the cluster had no
+    GPU node.
     """
     hours = (last_hour_ms - since_ms) // HOUR_MS + 1
     grids = {}
@@ -100,8 +104,14 @@ def histories(
         cells = np.array(rows, np.int64)
         grids[key] = np.zeros((cells.shape[1] - 1, hours))
         grids[key][:, (cells[:, 0] - since_ms) // HOUR_MS] = np.maximum(cells[:, 1:].T, 0) / HOUR_MS
-    # A pool with no rows has scaled to zero only if the rest of its cluster reported.
-    reported = np.pad(np.any([grid.any(axis=0) for grid in grids.values()], axis=0), 1)
+    # A pool with no rows has scaled to zero only if the rest of its cluster reported, or had no nodes either.
+    reported = np.any([np.zeros(hours), *(grid.any(axis=0) for grid in grids.values())], axis=0)
+    starts_ms = since_ms + np.arange(hours) * HOUR_MS
+    for from_ms, until_ms in empty_spans_ms:
+        # Nodes also leave after a week of silence, which says nothing of demand.
+        if until_ms - from_ms < WEEK_HOURS * HOUR_MS:
+            reported |= (starts_ms >= from_ms) & (starts_ms + HOUR_MS <= until_ms)
+    reported = np.pad(reported, 1)
     # An hour beside a gap in the data, the first hour included, was booked only in part.
     whole = np.where(reported[:-2] & reported[1:-1] & reported[2:], 1, np.nan)
     for (pool, model), grid in _without_unnamed_pools(grids).items():

@@ -14,6 +14,7 @@ from schemas.text import listed
 from sinks.database.connection import Database
 from sinks.database.queries import cluster_names
 from sinks.history.baselines import read_peaks
+from sinks.ledger.pool_changes import spans_without_gpus_ms
 from sinks.ledger.pool_hours import last_booked_hour_ms, read_pool_hours, read_workload_days
 from sinks.ledger.prices import Prices
 from warpvane.finance.capacity.backlog import Backlog, find_backlogs
@@ -104,7 +105,8 @@ def make_plan(database: Database, prices: Prices, question: Question) -> Plan:
         for name, end_ms in ends_ms.items():
             since_ms = end_ms - (HISTORY_HOURS + 1) * HOUR_MS
             hours = read_pool_hours(connection, name, since_ms, end_ms + HOUR_MS)
-            found += [(name, history) for history in histories(hours, since_ms, end_ms)]
+            empty_ms = spans_without_gpus_ms(connection, name)
+            found += [(name, history) for history in histories(hours, empty_ms, since_ms, end_ms)]
     chosen = _choose(found, question)
     backlogs = {name: find_backlogs(database, name) for name in sorted({name for name, _ in chosen})}
     pools = [

@@ -7,8 +7,10 @@ from sqlalchemy import update
 
 from schemas.clock import HOUR_MS, to_datetime
 from schemas.cluster import Scaling
+from schemas.ledger import PoolChange, PoolGpus
 from sinks.database import tables
 from sinks.database.connection import Database
+from sinks.ledger.pool_changes import write_pool_changes
 from tests.support.capacity_ledger import HOURS, START_MS, book, steady
 from tests.support.commands import refusal, run, run_json
 from tests.support.database_check import play
@@ -43,6 +45,34 @@ def test_what_the_ledger_lacks_or_corrects_is_never_taken_for_demand(database, d
     assert [found[name]["unmeasured_hours"] for name in ("plain", "outage", "silent")] == [0, 30, 6]
     assert found["mig"]["idle"] == []
     assert {(span["idle_gpus"], span["free_gpus"]) for span in found["plain"]["idle"]} == {(6, 4)}
+
+
+def test_a_cluster_that_scales_to_no_gpus_has_no_demand_then_and_a_silent_one_is_unmeasured(one_database):
+    gpus, days = (PoolGpus("batch", H100, "", 8),), range(HOURS // 24)
+    by_day = [day * 24 + hour for day in days for hour in range(8, 20)]
+    daily = [(f"n{day}", day * 24 + hour, own) for day in days for hour, own in ((8, gpus), (20, ()))]
+    for cluster, hours, changes in [
+        ("scaled", by_day, daily),
+        ("silent", by_day, [("n0", 8, gpus)]),
+        ("dark", [*range(100), *range(300, HOURS)], [("n0", 0, gpus), ("n0", 100, ()), ("n0", 300, gpus)]),
+    ]:
+        book(one_database, "batch", lambda _: {"busy": 8}, hours, cluster)
+        dated = [PoolChange(name, START_MS + hour * HOUR_MS, own) for name, hour, own in changes]
+        with one_database.transaction() as connection:
+            write_pool_changes(one_database, connection, cluster, dated)
+
+    found = {
+        each["cluster"]: each for each in run_json("capacity", "--database", "sqlite:///test.db")["pools"]
+    }
+    scaled = found["scaled"]
+    assert (scaled["verdict"], scaled["unmeasured_hours"], scaled["last_week_mean_gpus"]) == (
+        "autoscaled",
+        0,
+        4,
+    )
+    assert scaled["weeks"][0]["mean_gpus"]["likely"] == pytest.approx(4, abs=0.3)
+    assert (found["silent"]["last_week_mean_gpus"], found["dark"]["last_week_mean_gpus"]) == (8, 8)
+    assert found["dark"]["unmeasured_hours"] >= 200
 
 
 def test_time_from_before_a_pool_was_named_is_its_history_and_no_pool_of_its_own(one_database):
