@@ -41,7 +41,7 @@ class Refusals:
         if self._looked_at and abs(now - self._looked_at) < _LOOK_EVERY:
             return set()
         self._looked_at = now
-        refused: dict[tuple[str, str], list[Row[Any]]] = defaultdict(list)
+        refused: dict[tuple[str, str], list[Row[*tuple[Any, ...]]]] = defaultdict(list)
         for row in transaction.connection.execute(_REFUSED):
             refused[row.key, row.channel].append(row)
         return {
@@ -53,7 +53,7 @@ class Refusals:
         }
 
 
-def _took_others(transaction: AlertTransaction, last_refusals: list[Row[Any]]) -> bool:
+def _took_others(transaction: AlertTransaction, last_refusals: list[Row[*tuple[Any, ...]]]) -> bool:
     """Then the message is at fault, and each offer would only raise `channel_failing` once more."""
     first, last = last_refusals[0], last_refusals[-1]
     sent = select(_delivery.id).where(
