@@ -27,6 +27,8 @@ _BLIND, _SOURCE = "evaluation_failing", "source_failing"
 _REFUSED = "refused a message for good"
 # Two right clocks, and a record's way between them, differ by less.
 _CLOCK_ERROR = timedelta(minutes=1)
+# A worker that is alive reports many times within this.
+_ALIVE_WITHIN = timedelta(minutes=1)
 
 
 class _Trouble(NamedTuple):
@@ -84,7 +86,8 @@ class Watchdog:
         refreshed = []
         for key, trouble in seen.items():
             if (before := known.get(key)) is None:
-                if (now - self._first_seen[key]).total_seconds() >= self._pending_s(trouble.kind):
+                has_lasted = (now - self._first_seen[key]).total_seconds() >= self._pending_s(trouble.kind)
+                if has_lasted and not self._was_just_resolved(transaction, trouble):
                     revisions.append(reopened_or_new(transaction, _incident(trouble, now)))
             elif now - before.updated_at >= _REFRESH:
                 refreshed.append(
@@ -117,6 +120,14 @@ class Watchdog:
             "worker_behind": self._settings.behind_after_s,
         }
         return min(after_s.get(kind, 0) / 2, _LONGEST_PENDING_S)
+
+    def _was_just_resolved(self, transaction: AlertTransaction, trouble: _Trouble) -> bool:
+        """Whoever has restarted a worker may resolve its alert before it has caught up."""
+        if trouble.kind != "worker_behind":
+            return False
+        row, since = tables.incidents.c, transaction.now - timedelta(seconds=self._settings.behind_after_s)
+        lately = row.kind == trouble.kind, row.resolution == "manual", row.resolved_at > since
+        return transaction.connection.scalar(select(row.id).where(*lately).limit(1)) is not None
 
     def _has_recovered(
         self, incident: PricedIncident, clusters: Collection[_Cluster], watched: set[str], now: datetime
@@ -194,15 +205,21 @@ class Watchdog:
 
 
 def stop_watching(transaction: AlertTransaction, incident: PricedIncident) -> None:
-    """Call when a person closes the incident.
+    """Call with an incident that a person has just closed.
 
     Lasts until the cluster's next record or the channel's next failure.
     """
     if incident.kind == "channel_failing":
         transaction.update_channel(incident.subject, failing_since=None, refused=False)
-    else:
-        retired = tables.clusters.c.name.in_(incident.facts)
-        transaction.connection.execute(update(tables.clusters).where(retired).values(live=None))
+        return
+    cluster, retired = tables.clusters.c, set(incident.facts)
+    if incident.kind == "worker_behind" and incident.resolution == "manual":
+        # With no worker there would never be a next record, and so never another alert. A worker that lives
+        # takes over every topic, so a cluster that it leaves unread has had its topic deleted.
+        polled = select(cluster.name).where(cluster.polled_at > transaction.now - _ALIVE_WITHIN)
+        being_read = set(transaction.connection.scalars(polled))
+        retired = retired - being_read if being_read else set()
+    transaction.connection.execute(update(tables.clusters).where(cluster.name.in_(retired)).values(live=None))
 
 
 def resume_watching(transaction: AlertTransaction, incident: PricedIncident) -> None:

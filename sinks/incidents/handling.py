@@ -122,7 +122,7 @@ def apply(
         if before.kind not in WATCHDOG_KINDS + NOTICE_KINDS:
             stored.hidden = stored.unhandled
         elif before.kind in WATCHDOG_KINDS and not before.resolved_at:
-            stop_watching(transaction, before)
+            stop_watching(transaction, after)
     _record(transaction, stored, after)
     if action != "acknowledged":
         _follow_mark(transaction, stored.shown, handling.by)

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.support.alerting import DOWN
 from tests.support.commands import service
 from tests.support.receivers import receiver
@@ -61,6 +63,31 @@ def test_resolving_its_alert_retires_a_cluster(fleet, webhook):
         ("opened", "cluster_quiet", "east"),
         ("resolved", "cluster_quiet", "east"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("action", "is_a_worker_alive", "alerts"),
+    [("resolve", False, 2), ("resolve", True, 1), ("false-positive", False, 1)],
+    ids=["the worker stays dead", "the topic was deleted", "it is meant to be so"],
+)
+def test_resolving_an_unread_clusters_alert_hides_no_dead_worker(
+    fleet, webhook, action, is_a_worker_alive, alerts
+):
+    def alerts_after(*waits_s):
+        for seconds in waits_s:
+            fleet.skip(seconds)
+            if is_a_worker_alive:
+                report_lag(fleet, 0, 0, "west")
+            fleet.tick()
+        return received_events(webhook).count(("opened", "worker_behind", "east"))
+
+    fleet.configure(webhook_url=webhook.url)
+    report_lag(fleet, 0, 0)
+    assert alerts_after(400, 61, 0) == 1
+    fleet.command("incidents", action, webhook.received[0]["subject"])
+    # A worker that has just been restarted has time to catch up.
+    assert alerts_after(0, 200, 0) == 1
+    assert alerts_after(101, 61, 0) == alerts
 
 
 def test_a_channel_that_keeps_failing_is_reported_on_another(fleet, webhook, slack):
