@@ -68,10 +68,15 @@ class Failure:
         if later.at_ms <= max([self.at_ms, *returns_ms]) + _SAME_EVENT_MS:
             return True
         return any(
-            (later.incident_id and later.incident_id == each.incident_id)
-            or (_is_same_fault(each, later) and later.at_ms <= each.end_ms + _RECURS_WITHIN_MS)
+            (later.incident_id and later.incident_id == each.incident_id) or self._recurs(each, later)
             for each in self.traces
         )
+
+    def _recurs(self, earlier: Trace, later: Trace) -> bool:
+        """A fault that comes and goes is one failure, but one that returns after a repair is another."""
+        was_repaired = any(each.end_ms and earlier.at_ms < each.end_ms < later.at_ms for each in self.outages)
+        is_soon = later.at_ms <= earlier.end_ms + _RECURS_WITHIN_MS
+        return is_soon and not was_repaired and _is_same_fault(earlier, later)
 
 
 def _is_same_fault(one: Trace, other: Trace) -> bool:

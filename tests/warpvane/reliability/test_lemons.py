@@ -103,6 +103,14 @@ def test_each_fault_counts_once_and_some_never(failing):
     }
 
 
+def test_a_gpu_that_fails_again_within_a_day_of_each_repair_is_a_lemon(failing):
+    for number in range(8):
+        failing.fault("n0", 3 + number * 0.8, is_taken_out=True)
+        failing.fault("n1", 3 + number * 0.8)
+    ranks = ranked(failing)
+    assert (ranks["n0"].failures, ranks["n1"].failures, lemons(ranks)) == (8, 1, {"n0"})
+
+
 @pytest.mark.parametrize(
     ("nodes", "peers_failures", "said"),
     [
