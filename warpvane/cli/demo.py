@@ -18,6 +18,7 @@ from schemas.clock import HOUR_MS, MAX_TIME_MS
 from schemas.errors import UserError
 from schemas.store import FencedError
 from schemas.text import counted
+from sinks.alerts.channels.shadow import SHADOW_NOTICE
 from sinks.alerts.health import channel_health
 from sinks.alerts.notifier import Notifier
 from sinks.alerts.routes import Routes
@@ -35,6 +36,7 @@ from warpvane.cli.shared.options import (
     WATCH_FILE,
     ConfigOption,
     PortOption,
+    ShadowOption,
     SlackOption,
     WebhookOption,
     settings_from,
@@ -74,20 +76,27 @@ def demo(
     seed: Annotated[int, typer.Option(min=0, help="Seeds the simulated fleet.")] = 1,
     webhook: WebhookOption = None,
     slack: SlackOption = None,
+    shadow: ShadowOption = False,
     config: ConfigOption = None,
 ) -> None:
     """Serve the dashboard on a simulated fleet, until Ctrl-C.
 
     Its alerts go only where --webhook and --slack say, and never to the channels in your settings.
+    With --shadow they take your routes to your channels, and nothing is sent.
 
     Example: warpvane demo  # Then open the address that it prints
     Example: warpvane demo --seconds 0  # Print a small fleet's alerts, and exit
     Example: warpvane demo --slack "$SLACK_WEBHOOK_URL"  # See the alerts in Slack
     """
-    settings, console = settings_from(config, webhook=webhook, slack=slack), terminal.new_console()
+    settings = settings_from(
+        config, webhook=webhook, slack=slack, more={("notify", "shadow"): shadow or None}
+    )
+    console = terminal.new_console()
     # Nothing here is real, so nobody need sign in. `web.url` is the address of the real fleet's dashboard.
     web = replace(settings.web, local_role=settings.web.local_role or "operator", url="")
-    settings = replace(settings, notify=_only_from_flags(settings.notify, webhook, slack), web=web)
+    settings = replace(settings, notify=_harmless(settings.notify, webhook, slack), web=web)
+    if settings.notify.shadow:
+        console.print(SHADOW_NOTICE)
     if seconds is not None and port is None:
         _play_once(settings, console, output, seed, seconds)
     else:
@@ -192,7 +201,11 @@ def _play_once(settings: Settings, console: Console, output: Path, seed: int, se
     )
 
 
-def _only_from_flags(settings: NotifySettings, webhook: str | None, slack: str | None) -> NotifySettings:
+def _harmless(settings: NotifySettings, webhook: str | None, slack: str | None) -> NotifySettings:
+    """Settings under which the simulated fleet reaches nobody whom the flags don't name."""
+    if settings.shadow:
+        # Shadow mode still pings, which would tell the real monitor that the real service is alive.
+        return replace(settings, heartbeat_url="", digest_at="")
     return NotifySettings(
         webhook_url=webhook or "",
         webhook_secret=settings.webhook_secret,

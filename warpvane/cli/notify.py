@@ -19,6 +19,7 @@ from warpvane.cli.shared.options import (
     DrainOption,
     KafkaOption,
     ListenOption,
+    ShadowOption,
     SlackOption,
     WebhookOption,
     settings_from,
@@ -44,9 +45,7 @@ def notify(
     slack: SlackOption = None,
     drain: DrainOption = False,
     test: Annotated[bool, typer.Option("--test", help="Send each channel a test alert, and exit.")] = False,
-    shadow: Annotated[
-        bool, typer.Option("--shadow", help="Store what would be sent, and send nothing (notify.shadow).")
-    ] = False,
+    shadow: ShadowOption = False,
     listen: ListenOption = None,
     config: ConfigOption = None,
 ) -> None:

@@ -19,6 +19,7 @@ from collectors.settings import CollectSettings
 from schemas.errors import UserError
 from schemas.store import FencedError, Store, StoreUnavailableError
 from schemas.text import counted, digest
+from sinks.alerts.channels.shadow import SHADOW_NOTICE
 from sinks.alerts.routes import Routes
 from sinks.alerts.storage_alarm import StorageAlarm
 from sinks.database.connection import Database
@@ -46,6 +47,7 @@ from warpvane.cli.shared.options import (
     ListenOption,
     PortOption,
     PriceOption,
+    ShadowOption,
     SlackOption,
     WebhookOption,
     settings_from,
@@ -83,6 +85,7 @@ def watch(
     database: DatabaseOption = None,
     webhook: WebhookOption = None,
     slack: SlackOption = None,
+    shadow: ShadowOption = False,
     price: PriceOption = None,
     dcgm_url: DcgmUrl = None,
     node: Node = None,
@@ -127,6 +130,7 @@ def watch(
     source = SourceFlags(match, token_file, user, password_file, tenant, ca_file)
     flags |= source.as_settings(prometheus)
     flags |= {("kubernetes", "kubeconfig"): kubeconfig, ("kubernetes", "context"): context}
+    flags |= {("notify", "shadow"): shadow or None}
     settings = settings_from(
         config, database=database, prices=price, webhook=webhook, slack=slack, listen=listen, more=flags
     )
@@ -154,6 +158,8 @@ def watch(
         if not no_dashboard:
             address = stack.enter_context(_dashboard_if_possible(opened, settings, port, link))
         print(f"Watching {what}, and storing in {opened.name}. Stop with Ctrl-C.", flush=True)
+        if settings.notify.shadow:
+            print(SHADOW_NOTICE, flush=True)
         if address:
             print(f"The dashboard is at {address}", flush=True)
             link.announce(partial(print, flush=True))

@@ -3,6 +3,7 @@
 from sinks.alerts.channels.base import Channel, Notice
 
 SHADOW_SUFFIX = " (shadow)"
+SHADOW_NOTICE = "This is shadow mode: alerts are routed and stored, and nothing is sent."
 
 
 class Shadow(Channel):

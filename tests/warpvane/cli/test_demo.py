@@ -39,6 +39,19 @@ def test_a_muted_incident_says_why_it_pages_nobody(write):
     assert reason in run("incidents").stdout
 
 
+def test_in_shadow_mode_it_takes_the_routes_in_the_settings_and_reaches_nobody(write, webhook):
+    settings = f"""
+        notify.heartbeat_url = "{webhook.url}"
+        notify.channels = [{{ name = "leaks", type = "webhook", url = "{webhook.url}" }}]
+        notify.routes = [{{ kind = "memory_leak", to = "leaks" }}, {{ to = [] }}]
+    """
+    done = run("demo", "--seconds", 0, "--shadow", "--config", write(settings, "settings.toml"))
+    assert (done.returncode, "shadow mode" in done.stdout) == (0, True)
+    stored = run_json("incidents", "--severity", "warning")["incidents"]
+    routed = [o["kind"] for o in stored if "leaks (shadow)" in run("incidents", "explain", o["id"]).stdout]
+    assert (routed, webhook.attempts) == (["memory_leak"], [])
+
+
 def test_it_replaces_no_file_but_its_own(write):
     precious = write("my thesis", "thesis.txt")
     assert "not a demo's database" in refusal("demo", "--output", precious)

@@ -1,4 +1,4 @@
-"""`watch` after a wrong clock, and on a full disk."""
+"""`watch` after a wrong clock, on a full disk, and in shadow mode."""
 
 import resource
 import sqlite3
@@ -7,8 +7,9 @@ import sys
 import time
 from contextlib import closing
 from datetime import UTC, datetime
+from functools import partial
 
-from tests.support.commands import run_json, service, spawn
+from tests.support.commands import run, run_json, service, spawn
 from tests.support.receivers import receiver
 from tests.support.services import wait_for
 from tests.support.watchdog import received_events
@@ -78,3 +79,15 @@ def test_on_a_full_disk_it_alerts_and_stops_its_heartbeat_and_then_recovers(
         ("opened", "xid"),
         ("resolved", "evaluation_failing"),
     }
+
+
+def test_in_shadow_mode_it_says_so_and_sends_nothing(node, webhook, tmp_path):
+    flags = "watch", "--no-dashboard", "--shadow", "--webhook", webhook.url
+    with service(log := tmp_path / "watch.log", *flags):
+        wait_for(lambda: "shadow mode" in log.read_text(), log.read_text)
+        wait_for(lambda: sql("SELECT count(*) FROM gpu_placements"), log.read_text)
+        node.log(XID)
+        (incident,) = wait_for(lambda: run_json("incidents")["incidents"], log.read_text)
+        explain = partial(run, "incidents", "explain", incident["id"])
+        wait_for(lambda: "sent to webhook (shadow)" in explain().stdout, log.read_text)
+    assert webhook.attempts == []

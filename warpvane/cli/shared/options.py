@@ -57,6 +57,9 @@ SlackOption = Annotated[
     str | None,
     typer.Option("--slack", metavar="URL", help="A Slack incoming webhook (notify.slack_webhook_url)."),
 ]
+ShadowOption = Annotated[
+    bool, typer.Option("--shadow", help="Store what would be sent, and send nothing (notify.shadow).")
+]
 ByOption = Annotated[
     str | None, typer.Option("--by", metavar="NAME", help="Who you are. Default: your login name.")
 ]
