@@ -58,7 +58,9 @@ def workloads_named(
     return {key: and_(key.condition, or_(*own)) for key, own in sorted(found.items())}
 
 
-def recent_workloads(connection: Connection, cluster: str | None) -> set[WorkloadKey]:
-    query = select(_row.cluster, _row.namespace, _row.workload).where(_row.workload != "")
+def recent_workloads(connection: Connection, cluster: str | None) -> list[WorkloadKey]:
+    """The last to start a run comes first."""
+    query = select(_row.started_at, _row.cluster, _row.namespace, _row.workload).where(_row.workload != "")
     query = query.where(*[_row.cluster == cluster] if cluster else []).order_by(_row.stored_at.desc())
-    return {WorkloadKey(*key) for key in connection.execute(query.limit(_MOST_SUGGESTED_FROM))}
+    rows = sorted(connection.execute(query.limit(_MOST_SUGGESTED_FROM)), reverse=True)
+    return list(dict.fromkeys(WorkloadKey(*key) for _, *key in rows))

@@ -93,15 +93,13 @@ def _answer(view: FleetView, name: str) -> Answer:
     )
 
 
-def _unknown(name: str, known: set[WorkloadKey]) -> str:
+def _unknown(name: str, known: list[WorkloadKey]) -> str:
     if not known:
         return f"no run is stored yet, so nothing is known of {name!r}"
     names = {qualified(key.namespace, key.workload): key.workload for key in known}
     close = difflib.get_close_matches(name, {*names, *names.values()}, 5)
     # A pod's name starts with its workload's.
-    near = [
-        full for full, own in sorted(names.items()) if name in full or own in name or {full, own} & {*close}
-    ]
+    near = [full for full, own in names.items() if name in full or own in name or {full, own} & {*close}]
     hint = (
         f"the nearest workloads are {listed(near, 5)}" if near else "only work that asks for GPUs is followed"
     )

@@ -83,6 +83,17 @@ def test_a_pod_that_runs_again_is_told_why_it_had_failed(one_database):
     assert "The hardware was fine" in story["explanation"]
 
 
+def test_the_latest_of_the_nearest_workloads_is_suggested_first(one_database):
+    (first,) = ending(1)[0]
+    changes = {
+        at: [replace(first, uid=name, name=name, workload=name, run=name, started_ms=at_minute(at))]
+        for at, name in enumerate(("sweep-2", "sweep-3", "sweep-1"))
+    }
+    play(one_database, log_of(changes))
+    line = refusal("why", "sweep", "--database", one_database.url)
+    assert "are ml/sweep-1, ml/sweep-3 and ml/sweep-2" in line
+
+
 def test_a_name_that_fits_none_or_several(url):
     assert "the nearest workloads are ml/train" in refusal("why", "trian", "--database", url)
     assert "fits a/eval and b/eval; give one's full name" in refusal("why", "eval", "--database", url)
