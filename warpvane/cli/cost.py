@@ -403,6 +403,7 @@ def audit(
     if closed:
         listings.print_settlements(new_console(), closed, zone)
     if movements:
+        new_console().line(bool(closed))
         listings.print_movements(new_console(), movements, zone)
     if not (closed or movements):
         print("No month is closed, and nothing was adjusted.")

@@ -91,7 +91,8 @@ def print_movements(console: Console, movements: Iterable[Movement], zone: tzinf
                 each.id,
                 each.for_month,
                 each.posted_month,
-                f"{each.gpu_hours:,.1f}",
+                # Only late data adds hours. A repricing's 0.0 would read as if no hour had been repriced.
+                f"{each.gpu_hours:,.1f}" if each.gpu_hours else "-",
                 money(each.amount, each.currency),
             ),
             *(local(each.made_at, zone), each.made_by, each.reason),
@@ -99,5 +100,5 @@ def print_movements(console: Console, movements: Iterable[Movement], zone: tzinf
         for each in movements
     )
     print_table(
-        console, ["Adjustment", "For", "Posted to", ">GPU-hours", ">Amount", "Made", "By", "Reason"], rows
+        console, ["Adjustment", "For", "Posted to", ">Added GPU-hours", ">Amount", "Made", "By", "Reason"], rows
     )

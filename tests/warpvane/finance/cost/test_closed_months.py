@@ -76,6 +76,9 @@ def test_late_data_and_a_repricing_go_to_the_next_month(books, monkeypatch):
         ("late_data", "2026-03", "2026-04", 1, 6.88, "worker"),
         ("reprice", "2026-03", "2026-04", 0, -11.52, "bob"),
     ]
+    months, adjustments = books.text("audit").split("\n\n")
+    assert ("ada" in months, "Added GPU-hours" in adjustments) == (True, True)
+    assert [line.split()[3] for line in adjustments.splitlines()[2:]] == ["1.0", "-"]
     corrections = [row for row in books.csv("--month", "2026-04", form="focus") if row["ChargeClass"]]
     assert sum(Decimal(row["BilledCost"]) for row in corrections) == Decimal("-4.64")
     running = sum(each["entries"][-1]["running_cost"] for each in books.json("pools")["pools"])
