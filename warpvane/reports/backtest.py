@@ -168,6 +168,13 @@ def _differences(one: PricedIncident, other: PricedIncident) -> Iterator[str]:
         yield f"blames {name_gpus(other.gpus) or 'no GPU'}, was {name_gpus(one.gpus) or 'none'}"
 
 
+def _as_written(value: Any) -> str:
+    """Leaves out the keys that an override or an exemption doesn't set."""
+    if isinstance(value, list | tuple) and all(isinstance(each, dict) for each in value):
+        value = [{key: own for key, own in each.items() if own not in ("", None)} for each in value]
+    return msgspec.json.encode(value).decode()
+
+
 def print_backtest(console: Console, result: Backtest) -> None:
     if result.first_at and result.last_at:
         length = duration((result.last_at - result.first_at).total_seconds())
@@ -176,7 +183,7 @@ def print_backtest(console: Console, result: Backtest) -> None:
             f"Judged {counted(result.messages, 'message')}, over {length} from {moment(result.first_at)}.",
         )
     for change in result.settings:
-        before, after = (msgspec.json.encode(value).decode() for value in (change.before, change.after))
+        before, after = map(_as_written, (change.before, change.after))
         say(console, f"{change.key}: {before} → {after}", indent=2)
     if not result.settings:
         say(console, "The two have the same detection settings.", indent=2)

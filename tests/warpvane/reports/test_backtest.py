@@ -76,6 +76,12 @@ def test_the_table(write):
     assert lines[-1] == "1 alert before and 0 after: 0 new, 1 gone, 0 changed, 0 the same."
 
 
+def test_an_override_is_shown_with_only_the_keys_that_it_sets(write):
+    override = write('[[detection.overrides]]\nteam = "a"\nset.throttling.severity = "off"', "new.toml")
+    lines = run("backtest", write(slow_gpu().csv()), "--after", override).stdout.splitlines()
+    assert lines[1].endswith('[] → [{"team":"a","set":{"throttling":{"severity":"off"}}}]')
+
+
 def test_what_cannot_be_compared_gets_one_line(write):
     table, lax = write(slow_gpu().csv()), write(LAX, "lax.toml")
     assert "--cluster" in refusal("backtest", "--after", lax)
