@@ -69,7 +69,7 @@ def _evidence(rank: NodeRank, record: Record) -> Iterator[str]:
         odds = 1 / max(rank.p_value, 1e-9)
         times = "less than once in a million" if odds > 1e6 else f"about once in {float(f'{odds:.1g}'):,.0f}"
         part = "card" if rank.gpu and "gpu_failures" in rank.findings else "node"
-        yield f"A sound {part} has a record this bad {times} periods."
+        yield f"A healthy {part} has a record this bad {times} periods."
     elif rank.failures or rank.failed_jobs:
         yield "That is too little to tell from bad luck."
 
