@@ -197,9 +197,12 @@ def unknown_metric(name: str) -> str:
     """
     >>> unknown_metric("DCGM_FI_DEV_GPU_TEMP")
     'there is no metric DCGM_FI_DEV_GPU_TEMP; did you mean temperature_c?'
+    >>> unknown_metric("tensor_pct")
+    'there is no metric tensor_pct; did you mean tensor_activity_pct?'
     """
     theirs = [each.name for each in METRICS.values() if name.upper().endswith(tuple(each.dcgm.split()))]
-    near = theirs or difflib.get_close_matches(name.lower(), METRICS, 1)
+    longer = [each for each in METRICS if set(name.lower().split("_")) <= set(each.split("_"))]
+    near = theirs or sorted(longer, key=len) or difflib.get_close_matches(name.lower(), METRICS, 1)
     return f"there is no metric {name[:80]}" + (f"; did you mean {near[0]}?" if near else "")
 
 
