@@ -116,6 +116,8 @@ def test_its_past_meets_its_history_and_is_enough_to_plan_by(served):
         ]
     # Each node's sampled time begins with its first sample. The last hours are still being booked.
     assert len(hours) > PAST_DAYS * 24 + 1
+    # Even late on the 31st, the month before has time that can be closed.
+    assert len(hours) > 32 * 24
     assert hours[: PAST_DAYS * 24 + 1] == pytest.approx([128 * HOUR_MS] * (PAST_DAYS * 24 + 1), rel=0.01)
     plan = run_json("capacity", *served.database)
     assert {each["verdict"] for each in plan["pools"]} <= {"full", "runs_out", "may_run_out", "enough"}

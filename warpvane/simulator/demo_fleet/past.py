@@ -20,7 +20,8 @@ from warpvane.simulator.hardware import MIG_KIT
 from warpvane.simulator.workloads.serving import is_weekend
 from warpvane.simulator.workloads.sharing import REPLICAS
 
-PAST_DAYS = 28
+# Longer than any month, so that even on the 31st there is a past month to close.
+PAST_DAYS = 32
 _BUSIEST_HOUR = 14
 # Of a job's first hour.
 _STARTING_SHARE = 0.08
