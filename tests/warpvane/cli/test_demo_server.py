@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sqlite3
 import time
 from collections import Counter
@@ -15,10 +16,12 @@ from schemas.clock import HOUR_MS
 from sinks.database.connection import Database
 from sinks.database.queries import Scope, find_objects
 from sinks.history.usage import read_usage
-from tests.support import receivers
+from tests.support import receivers, walkthroughs
 from tests.support.commands import alerts, run, run_json, service
 from tests.support.promql import DEPLOYED, assert_answers, promtool, samples_in
 from tests.support.services import wait_for
+from warpvane.services.alerting import make_routes
+from warpvane.settings.all import load_settings
 from warpvane.simulator.demo_fleet.past import PAST_DAYS
 
 
@@ -146,3 +149,16 @@ def test_its_week_is_worth_reading(served):
     assert report["previous"]["goodput"] > 0
     assert report["reclaimed"]["placed"] == report["reclaimed"]["evictions"] > 0
     assert min(report["response"]["to_acknowledge"]["count"], report["repair"]["returned"]["count"]) >= 2
+
+
+def test_the_manuals_walkthroughs_can_be_followed_on_it(served, tmp_path):
+    shutil.copy(served.file, "warpvane-demo.db")
+    printed = "".join(walkthroughs.follow())
+    for words in (
+        *("xid: Acknowledged", "replace GPU 3", "The cause was host memory", "It matches 1 open alert"),
+        *("(lesson 1)", "adjustment rows", ",settled,"),
+    ):
+        assert words in printed
+    saved = {each.stem: load_settings(each, {}, {}) for each in tmp_path.glob("*.toml")}
+    assert [each.name for each in make_routes(saved["warpvane"].notify).channels] == ["platform", "pager"]
+    assert (len(saved["quiet"].detection.overrides), len(saved["rule"].detection.rules)) == (1, 1)
