@@ -100,5 +100,7 @@ def print_movements(console: Console, movements: Iterable[Movement], zone: tzinf
         for each in movements
     )
     print_table(
-        console, ["Adjustment", "For", "Posted to", ">Added GPU-hours", ">Amount", "Made", "By", "Reason"], rows
+        console,
+        ["Adjustment", "For", "Posted to", ">Added GPU-hours", ">Amount", "Made", "By", "Reason"],
+        rows,
     )
