@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 # The oldest generation is never collected unasked.
 _THRESHOLDS = 10_000, 10, 2**31 - 1
-_COLLECT_EVERY_S = 10
+_COLLECT_EVERY_S = 60
 _LONGEST_S = 0.03
 # A frozen object is still freed when its last reference goes. Only cycles wait for a thaw.
 _THAW_EVERY_S = 86_400

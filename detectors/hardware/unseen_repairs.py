@@ -1,16 +1,24 @@
 """Which logged faults can be repaired with no sign of it, so that an open incident proves nothing."""
 
+from functools import lru_cache
+
 from detectors.hardware.logged_fault_catalog import BY_CAUSE, Proof
 from detectors.hardware.xid.catalog import RESETS, Remedy
 from detectors.hardware.xid.lines import diagnose
-from schemas.incidents import Fault, Incident, Severity
+from schemas.incidents import Fault, Incident, Severity, XidTally
 
 
 def xid_remedy(incident: Incident, fault: Fault) -> Remedy | None:
     """What the real lines on the fault's GPU call for."""
     real = [line for line in incident.xids if not line.injected]
     lines = [line for line in real if not fault.gpus or any(map(line.device.is_same, fault.gpus))]
-    return diagnose(lines, None).remedy if lines else None
+    return _remedy(tuple(lines)) if lines else None
+
+
+@lru_cache(maxsize=1024)
+def _remedy(lines: tuple[XidTally, ...]) -> Remedy:
+    """Each change on a node asks this again of all its open incidents."""
+    return diagnose(lines, None).remedy
 
 
 def ends_with_work(incident: Incident, fault: Fault) -> bool:
