@@ -35,7 +35,7 @@ node = "probe-*"
 set.xid.burst_s = 1
 set.repeat_offender.severity = "off"
 """
-_APART_S = 1.3, 1.9
+_APART_S = 2.6, 3.8
 
 
 class Probe:
