@@ -322,6 +322,8 @@ class Worker:
         self._follow_up()
         is_ready = any(each.is_ready() for each in self._owned.values())
         if not await self._fetch(0 if is_ready else _GLANCE_S if self._claims else _POLL_S):
+            # With full queues nothing has been awaited, and the rebalance runs in this loop too.
+            await asyncio.sleep(_GLANCE_S)
             return True
         busy = bool(self._claims) or any(each.waiting for each in self._owned.values())
         if any(each.is_ready() for each in self._owned.values()):

@@ -1,0 +1,54 @@
+"""The worker's loop, with a consumer whose every answer the test chooses."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from aiokafka import TopicPartition
+
+from schemas.kafka import KafkaSettings
+from schemas.wire import encode_message
+from sinks.database.store import SqlStore
+from sinks.ledger.prices import Prices, PriceSettings
+from stream_jobs import worker as worker_module
+from stream_jobs.owned_cluster import OwnedCluster
+from stream_jobs.pipeline.settings import DetectionSettings
+from stream_jobs.rebalances import RebalanceListener
+from stream_jobs.runner import ClusterRunner
+from stream_jobs.settings import WorkerSettings
+from stream_jobs.worker import Worker
+from tests.support.scenarios import Scenario, records
+
+PARTITION = TopicPartition("lab", 0)
+FETCHED = [
+    SimpleNamespace(offset=offset, timestamp=time_ms, timestamp_type=1, value=encode_message(message))
+    for offset, (time_ms, message) in enumerate(records(Scenario(2, 1)))
+]
+
+
+@pytest.fixture
+def worker(one_database):
+    """It owns one cluster, and its group is stable."""
+    store, settings = SqlStore(one_database, Prices(PriceSettings())), WorkerSettings()
+    worker = Worker(KafkaSettings("127.0.0.1:1"), settings, DetectionSettings(), store)
+    worker._consumer = SimpleNamespace(assignment=lambda: {PARTITION})
+    worker._rebalances = RebalanceListener(worker._consumer)
+    worker._rebalances.has_assignment = True
+    runner = ClusterRunner("lab", store, DetectionSettings())
+    worker._owned[PARTITION] = OwnedCluster(runner, settings, worker.records, worker._writer)
+    with worker._feeder, worker._writer:
+        yield worker
+
+
+def test_a_rebalance_can_go_on_while_every_clusters_queue_is_full(worker, monkeypatch):
+    monkeypatch.setattr(worker_module, "_MAX_RECORDS", len(FETCHED))
+    worker._owned[PARTITION].add(FETCHED)
+    worker._rebalances.on_partitions_revoked([PARTITION])
+
+    async def lets_other_tasks_run():
+        rejoining = asyncio.create_task(asyncio.sleep(0))
+        for _ in range(3):
+            await worker._poll()
+        return rejoining.done()
+
+    assert asyncio.run(lets_other_tasks_run())
