@@ -325,11 +325,15 @@ class Worker:
             # With full queues nothing has been awaited, and the rebalance runs in this loop too.
             await asyncio.sleep(_GLANCE_S)
             return True
-        busy = bool(self._claims) or any(each.waiting for each in self._owned.values())
+        had_work = self._has_unfed_records()
         if any(each.is_ready() for each in self._owned.values()):
             await self._round()
         self._collect_garbage()
-        return busy
+        # A round fetches too.
+        return had_work or self._has_unfed_records()
+
+    def _has_unfed_records(self) -> bool:
+        return bool(self._claims) or any(each.waiting or each.must_seek for each in self._owned.values())
 
     def _collect_garbage(self) -> None:
         if not (self._claims or any(each.is_writing for each in self._owned.values())):

@@ -1,6 +1,7 @@
 """The worker's loop, with a consumer whose every answer the test chooses."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -52,3 +53,20 @@ def test_a_rebalance_can_go_on_while_every_clusters_queue_is_full(worker, monkey
         return rejoining.done()
 
     assert asyncio.run(lets_other_tasks_run())
+
+
+def test_records_that_arrive_during_a_commit_keep_a_drain_going(worker, monkeypatch):
+    owned, answers, has_fetched = worker._owned[PARTITION], [{PARTITION: FETCHED}, {}], threading.Event()
+
+    async def getmany(**_):
+        batches = answers.pop() if answers else {}
+        if batches:
+            has_fetched.set()
+        return batches
+
+    worker._consumer.getmany = getmany
+    # One slow periodic commit takes the whole round.
+    monkeypatch.setattr(owned, "is_ready", lambda: True)
+    monkeypatch.setattr(worker_module, "_take_turns", lambda _: has_fetched.wait(60) and None)
+    assert asyncio.run(worker._poll())
+    assert len(owned.waiting) == len(FETCHED)
