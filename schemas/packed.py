@@ -50,8 +50,8 @@ _HOST_NAMES = (
 _PORT_COUNTERS = (
     *("local_link_integrity_errors", "excessive_buffer_overrun_errors", "link_downed"),
     *("link_error_recovery", "symbol_error", "port_rcv_errors", "port_rcv_remote_physical_errors"),
-    *("port_xmit_discards", "port_xmit_wait", "sent_bytes", "received_bytes", "rnr_nak_retry_err"),
-    *("local_ack_timeout_err"),
+    *("port_xmit_discards", "port_xmit_wait", "sent_bytes", "received_bytes"),
+    *("rnr_nak_retry_err", "local_ack_timeout_err"),
 )
 _METRIC_NUMBERS = {name: number for number, name in enumerate(_NUMBERED_METRICS)}
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

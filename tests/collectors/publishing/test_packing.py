@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from collectors import host
 from collectors.publishing.packing import pack_samples
 from schemas.events import (
     Bindings,
@@ -35,8 +36,7 @@ STORED = bytes.fromhex(
     "1cd68a96a6016e7a5fc403000f25c460000000000000f03f0000000000000040000000000000f87f000000000000f87f0000"
     "000000c872400000000000c8724000000000008051400000000000805140c0ffffffffffdf42c0ffffffffffdf4200000000"
     "000000000000000000000000909096c0c0c0c0c0cb40000000000000009195a86d6c78355f302f31aa496e66696e6942616e"
-    "64a6616374697665cb4079000000000000dc0021c0c002c0c0c0c0c0c0cf1000000000000000c0c0c0c0c0c0c0c0c0c0c0c0"
-    "c0c0c0c0c0c0c0c0c0c0c0"
+    "64a6616374697665cb40790000000000009dc0c002c0c0c0c0c0c0cf1000000000000000c0c0c0"
 )
 
 
@@ -79,6 +79,12 @@ def test_a_record_of_the_first_release_that_packs_is_still_read():
         samples(1, host={"io_pressure_pct": 2}), samples(2, host={"io_pressure_pct": 2}, ports=(PORT,))
     )
     assert unpacked([STORED]) == unpacked(sent)
+
+
+def test_no_counter_that_a_collector_reads_is_spelt_out():
+    names = *host._COUNTER_BITS, *host._DATA_COUNTERS.values(), *host._HARDWARE_COUNTERS
+    [packed] = pack_samples(request(samples(ports=(replace(PORT, counters=dict.fromkeys(names, 1)),))), 30)
+    assert [name for name in names if name.encode() in packed] == []
 
 
 def test_fractions_are_rounded_to_a_128th_but_never_to_zero():
