@@ -5,6 +5,7 @@ Its value is the byte 2 and then a MessagePack array. A record needs no other to
 
 import re
 from functools import lru_cache
+from math import isfinite
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -125,6 +126,7 @@ def pack(message: Message, block: SampleBlock) -> bytes:
 def unpack(value: bytes) -> Message:
     """Raises ValueError or msgspec.DecodeError."""
     own = _decode(value[1:])
+    _check_finite(own)
     gpus = _uuids(own.gpus) if isinstance(own.gpus, bytes) else own.gpus
     metrics = _metric_names(own.metrics) if isinstance(own.metrics, bytes) else own.metrics
     values = _transposed(own.values, len(metrics), len(gpus), len(own.ages_ms))
@@ -142,6 +144,15 @@ def unpack(value: bytes) -> Message:
         own.batch_ms,
     )
     return Message(1, own.collector_run, own.seq, own.age_ms, block, own.mono_ms)
+
+
+def _check_finite(own: _Packed) -> None:
+    """A worker keeps slices and ports in its snapshot as JSON, which has no NaN or infinity."""
+    numbers = [port.rate_gbit_s or 0 for port in own.ports]
+    for each in own.slices:
+        numbers += each.share, *each.metrics.values()
+    if not all(map(isfinite, numbers)):
+        raise ValueError("a slice or a port has a number that isn't finite")
 
 
 def _packed_port(port: Port) -> _PackedPort:

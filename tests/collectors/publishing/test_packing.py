@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from math import inf, nan
 
 import pytest
 from hypothesis import given, settings
@@ -120,6 +121,20 @@ def test_a_draining_spool_is_packed_a_batch_at_a_time():
 def test_a_later_version_is_named():
     with pytest.raises(UndecodableError, match="packed version 3, and this worker reads version 2"):
         decode_record(0, b"\3" + STORED[1:])
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"slices": (Slice(UUIDS[0], 1, nan),)},
+        {"slices": (Slice(UUIDS[0], 1, 0.5, metrics={"memory_used_mib": -inf}),)},
+        {"ports": (replace(PORT, rate_gbit_s=inf),)},
+    ],
+)
+def test_a_number_that_would_spoil_the_whole_snapshot_is_refused(extra):
+    [value] = request(samples(**extra).as_block())
+    with pytest.raises(UndecodableError, match="isn't finite"):
+        decode_record(0, value)
 
 
 def booked(*requests):
