@@ -283,8 +283,8 @@ class Agent:
             logger.info("%s is over: %s", key[0], before[key].detail)
         # A count that grows is not worth a message each tick, least of all in a spool that is full.
         status, has_changed = Status(self._node, problems, limits), after.keys() != before.keys()
-        if self._batching.sends_status(status, has_changed, time.monotonic()):
-            self._spool.add(status, wait_ms=0 if has_changed else self._batching.repeat_wait_ms)
+        if (wait_ms := self._batching.status_wait_ms(status, has_changed, time.monotonic())) is not None:
+            self._spool.add(status, wait_ms=wait_ms)
         self._problems = problems
         self.last_poll = Poll(
             time.monotonic(), len(self._expected_gpus.devices), len(reading.devices), problems

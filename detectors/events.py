@@ -100,7 +100,7 @@ class InventoryChanged(NodeEvent):
 
 @dataclass
 class StatusReported(NodeEvent):
-    """Collectors report their problems every minute."""
+    """While a collector has problems, it reports them about every minute."""
 
 
 @dataclass

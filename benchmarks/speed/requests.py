@@ -76,8 +76,10 @@ class _Collector:
                 events, waits = [*events, *own.events], waits and own.wait_ms > 0
             else:
                 events, waits = [*events, event], False
-        if self._status and self._batching.sends_status(self._status, self._status != status, time_ms / 1000):
-            events, waits = [*events, self._status], waits and self._status == status
+        if self._status:
+            wait_ms = self._batching.status_wait_ms(self._status, self._status != status, time_ms / 1000)
+            if wait_ms is not None:
+                events, waits = [*events, self._status], waits and wait_ms > 0
         for event in events:
             self._seq += 1
             self._held.append(

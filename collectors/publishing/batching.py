@@ -9,6 +9,8 @@ from schemas.events import NodeEvent, Samples, Status
 _REPEAT_SOON_S = 60
 # A worker that starts cold reads back further than this.
 _REPEAT_SELDOM_S = 300
+# A GPU that was never listed alerts when its problem is repeated a full minute later, as the log sees it.
+_CONFIRM_AFTER_S = 62
 
 
 class _Sent(NamedTuple):
@@ -45,16 +47,18 @@ class Batching:
         events = [*news, samples, *repeats] if self._is_on else [*news, *repeats, samples]
         return Tick(events, 0 if news or self._ends_batch else left_ms)
 
-    def sends_status(self, status: Status, has_changed: bool, now_s: float) -> bool:
-        if has_changed or Status not in self._sent:
+    def status_wait_ms(self, status: Status, has_changed: bool, now_s: float) -> int | None:
+        """Call after each tick. None if the status isn't to be sent, and otherwise how long it may wait."""
+        if (sent := self._sent.get(Status)) is None or has_changed:
             self._sent[Status] = _Sent(status, now_s, False)
-            return True
-        return self._repeats(status, now_s)
-
-    @property
-    def repeat_wait_ms(self) -> int:
-        """A repeated status that has missed its tick's request goes with the next."""
-        return 2 * self._batch_ms * self._is_on
+            return 0
+        if status.problems and not sent.is_repeat:
+            if now_s - sent.at_s < _CONFIRM_AFTER_S:
+                return None
+            self._sent[Status] = _Sent(status, now_s, True)
+            return 0
+        # A repeat that has missed its tick's request goes with the next.
+        return 2 * self._batch_ms * self._is_on if self._repeats(status, now_s) else None
 
     def repeat_soon(self) -> None:
         """For when what was sent may be gone, as with a topic that has been made anew."""

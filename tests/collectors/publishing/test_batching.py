@@ -15,12 +15,14 @@ from collectors.publishing.batching import Batching
 from collectors.publishing.kafka import KafkaDestination
 from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool, monotonic_ms
+from schemas.clock import to_ms
 from schemas.cluster import Problem
-from schemas.events import Boot, Message, Samples, Status, Xid
+from schemas.events import Boot, Message, Samples, Status, Timed, Xid, as_recording
 from schemas.kafka import KafkaSettings
 from schemas.wire import decode_record, encode_message
 from stream_jobs.pipeline.settings import DetectionSettings
 from stream_jobs.runner import MemoryRun
+from tests.support.scenarios import START_MS
 from warpvane.settings.all import load_settings
 from warpvane.simulator.faults.catalog import fault_scenario
 from warpvane.simulator.fleet import Simulation
@@ -132,13 +134,25 @@ def test_state_is_repeated_soon_after_a_failed_send():
     assert repeats_s(batching, 7, lambda at_s: at_s == 205 and batching.repeat_soon()) == [5, 85, 205]
 
 
+@pytest.mark.parametrize("first_s", [5, 15, 25])
+def test_a_gpu_that_was_never_listed_is_known_lost_70_s_after_the_first_word(first_s):
+    """Each poll is a millisecond quicker than the one before, so two a minute apart just miss the hold."""
+    status = Status("n", (Problem("gpu_unreadable", "0000:1a:00: Unknown Error"),))
+    ticks_ms = [START_MS + 1000 * first_s + 9_999 * number for number in range(20)]
+    events = [Timed(at_ms, event) for at_ms in ticks_ms for event in (SAMPLES, status)]
+    *records, _ = as_recording(events, "run")
+    [lost] = MemoryRun("lab", DetectionSettings()).run(Collectors(30).records(records)).incidents()
+    assert lost.kind == "gpu_lost"
+    assert to_ms(lost.opened_at) == ticks_ms[7]
+
+
 def test_a_problem_is_repeated_every_minute():
     def sent_s(status):
         batching = Batching(10_000, 30)
         ticks = (at_s for at_s in range(5, 240, 10) if batching.tick([], SAMPLES, at_s, 1000 * at_s))
-        return [at_s for at_s in ticks if batching.sends_status(status, False, at_s)]
+        return [at_s for at_s in ticks if batching.status_wait_ms(status, False, at_s) is not None]
 
-    assert sent_s(Status("n", (Problem("no_gpus", "none"),))) == [5, 85, 145, 205]
+    assert sent_s(Status("n", (Problem("no_gpus", "none"),))) == [5, 75, 145, 205]
     assert sent_s(Status("n", ())) == [5, 85]
 
 
