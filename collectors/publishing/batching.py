@@ -1,7 +1,7 @@
 """Decides what a node sends at each tick, and what may wait: a broker's cost goes mostly by requests."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from schemas.events import NodeEvent, Samples, Status
 
@@ -47,9 +47,10 @@ class Batching:
         events = [*news, samples, *repeats] if self._is_on else [*news, *repeats, samples]
         return Tick(events, 0 if news or self._ends_batch else left_ms)
 
-    def status_wait_ms(self, status: Status, has_changed: bool, now_s: float) -> int | None:
+    def status_wait_ms(self, status: Status, problems_changed: bool, now_s: float) -> int | None:
         """Call after each tick. None if the status isn't to be sent, and otherwise how long it may wait."""
-        if (sent := self._sent.get(Status)) is None or has_changed:
+        sent = self._sent.get(Status)
+        if sent is None or problems_changed or cast(Status, sent.snapshot).limits != status.limits:
             self._sent[Status] = _Sent(status, now_s, False)
             return 0
         if status.problems and not sent.is_repeat:

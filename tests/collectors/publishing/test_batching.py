@@ -156,6 +156,12 @@ def test_a_problem_is_repeated_every_minute():
     assert sent_s(Status("n", ())) == [5, 85]
 
 
+def test_a_change_of_limits_goes_at_once():
+    batching = Batching(10_000, 30)
+    batching.status_wait_ms(Status("n", (), ("exporter", "no_kernel_log")), False, 5)
+    assert batching.status_wait_ms(Status("n", (), ("exporter",)), False, 15) == 0
+
+
 @cache
 def faulty_fleet():
     faults = ("hang", "odd rank"), ("throttling", "heat, one rank"), ("node_silent", "dead collector")
