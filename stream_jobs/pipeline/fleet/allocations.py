@@ -10,7 +10,7 @@ from detectors.arrays.slots import roomy
 from detectors.cluster import Allocation, Share, find_gpu
 from detectors.events import GpusReleased, RunEnded, RunMeasured
 from detectors.registry import BY_KIND
-from schemas.clock import DAY_MS, MINUTE_MS
+from schemas.clock import DAY_MS
 from schemas.events import MAX_GPUS_PER_NODE, Binding, Inventory, SampleBlock
 from schemas.incidents import Resolution, Severity
 from schemas.text import clean_name
@@ -187,6 +187,7 @@ class Allocator:
             gpu for name, gpu in node.gpus.items() if gpu.shares != wanted[name] or node.bindings is None
         ]
         if node.bindings is None:
+            node.first_bindings_ms = time_ms
             self._status_tracker.touch(node.name)
         node.bindings = reported
         if not changed and node.dead_pods == were_dead:
@@ -232,7 +233,7 @@ class Allocator:
                 continue
             self._detection.dispatch(RunEnded(time_ms, gpus))
             since_ms, slots = min(gpu.since_ms for gpu in gpus), [gpu.slot for gpu in gpus]
-            if allocation.workload and since_ms > node.first_seen_ms + MINUTE_MS:
+            if allocation.workload and not node.was_under_way(since_ms, node.first_seen_ms):
                 placed = self._fleet.placement
                 owner = int(placed.baseline[slots[0]])
                 # A service's replicas come and go, so one's lifetime says nothing about the others.

@@ -26,6 +26,8 @@ from stream_jobs.pipeline.windows.sample_layout import Layout, packed, shared
 
 # A node that Kubernetes has dropped still gets this long to drain its spool.
 _DRAINING_MS = 5 * MINUTE_MS
+# A run that has its GPUs this soon after its node was first seen was under way before.
+_ALREADY_THERE_MS = MINUTE_MS
 _COMMON_TO_MANY_GPUS = "model", "pci", "memory_total_mib", "driver", "vbios"
 
 
@@ -81,6 +83,7 @@ class Node(Struct, forbid_unknown_fields=True):
     gpus: dict[str, Gpu] = {}
     # None until the node has reported its bindings. An empty tuple means that it has none.
     bindings: tuple[Binding, ...] | None = None
+    first_bindings_ms: int = 0
     # Pods that have ended, though a process of theirs is still bound.
     dead_pods: list[str] = []
     left_cluster: bool = False
@@ -101,6 +104,13 @@ class Node(Struct, forbid_unknown_fields=True):
     @property
     def has_only_a_log(self) -> bool:
         return not (self.gpus or self.has_collector)
+
+    def was_under_way(self, allocated_ms: int, watched_ms: int) -> bool:
+        """Whether a run that seemed to get its GPUs then may have had them before the watch began.
+
+        A reader that begins in mid-log gets the node's bindings only when its collector repeats them.
+        """
+        return allocated_ms <= max(watched_ms + _ALREADY_THERE_MS, self.first_bindings_ms)
 
     @property
     def gone_after_ms(self) -> int:

@@ -119,7 +119,7 @@ class BoundRuns:
             return None
         # On a shared GPU the time is that of whichever sharer came or went last.
         started_ms = min(holding.since_ms, now_ms)
-        was_under_way = started_ms <= node.watched_since_ms + MINUTE_MS
+        was_under_way = node.was_under_way(started_ms, node.watched_since_ms)
         if allocation.pod and self._was_removed(f"{allocation.namespace}/{allocation.pod}"):
             return None
         is_scheduled = allocation.pod or allocation.run.startswith("slurm/")

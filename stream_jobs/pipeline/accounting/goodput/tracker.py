@@ -39,8 +39,6 @@ from stream_jobs.pipeline.fleet.state import Fleet, Gpu
 _LONGEST_START_MS = 30 * MINUTE_MS
 # One window may catch a trial step of a job that is still compiling.
 _STARTED_AFTER_WINDOWS = 2
-# A run that has its GPUs this soon after its node was first seen was under way before.
-_ALREADY_THERE_MS = MINUTE_MS
 # A scheduler may say how a run ended this long after its GPUs were given back.
 _EXIT_KNOWN_WITHIN_MS = 15 * MINUTE_MS
 # Collectors' clocks jitter, and a longer break between two windows' samples is time that wasn't seen.
@@ -119,7 +117,8 @@ class GoodputTracker(Columns):
         # Nobody waits for a notebook to start, and one sharer's start doesn't show beside the others.
         is_new = follows_break & (self.seen_ms == 0) & ~placed.interactive & (placed.sharers == 1)
         for gpu in map(fleet.by_slot.__getitem__, where_true(is_new).tolist()):
-            if gpu.since_ms > fleet.nodes[gpu.node].first_seen_ms + _ALREADY_THERE_MS:
+            node = fleet.nodes[gpu.node]
+            if not node.was_under_way(gpu.since_ms, node.first_seen_ms):
                 self.starts_by_ms[gpu.slot] = gpu.since_ms + _LONGEST_START_MS
 
     def _follow_edges(self, window: Window, seen: Activity) -> Activity:
