@@ -281,12 +281,12 @@ class ClusterRunner:
         if not (accounts.output or saved):
             return None
         self._accounts_commits += 1
+        # Without `self`, so that a cluster which is dropped meanwhile can be freed at once.
+        store, cluster, epoch = self._store, self.cluster, self.epoch
 
         def write() -> None:
             state = Checkpoint(offset, saved[0], saved[1].rows()) if saved else None
-            self._store.commit_accounts(
-                AccountsCommit(self.cluster, self.epoch, number, offset, accounts.finish(), state)
-            )
+            store.commit_accounts(AccountsCommit(cluster, epoch, number, offset, accounts.finish(), state))
 
         return write
 

@@ -150,9 +150,7 @@ class Worker:
                     break
                 explained = await diagnose(self._kafka, error)
             self.problem, self.turned_at_s = str(explained), time.monotonic()
-            # Another worker may have our clusters by now, and only one may report their metrics.
-            for owned in self._owned.values():
-                owned.lag_records = None
+            self._forget_lags()
             # At start-up a refusal is a mistake in the settings. Later it may be a secret in mid-rotation.
             mistake = isinstance(explained, KafkaRefusedError) and not self._has_joined
             if drain or mistake or not self._has_connected:
@@ -163,6 +161,11 @@ class Worker:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _RECONNECT_S)
         await self._checkpoint()
+
+    def _forget_lags(self) -> None:
+        """Another worker may have our clusters by now, and only one may report their metrics."""
+        for owned in self._owned.values():
+            owned.lag_records = None
 
     async def _consume(self, stop: asyncio.Event, drain: bool) -> None:
         """Each consumer reads the secrets anew. The clusters' state outlives it, as it does a rebalance."""
@@ -266,10 +269,9 @@ class Worker:
                 logger.error("Kafka doesn't allow us to read %s; check its ACLs", error.args[0])
                 await self._put_off(error.args[0], "Kafka's ACLs don't allow the worker to read it")
             except _ClusterError as error:
-                cause = error.__cause__
                 if drain:
-                    raise cause or error from None
-                await self._give_up_for_now(error.args[0], cause)
+                    raise error.__cause__ or error from None
+                await self._give_up_for_now(error.args[0], error.__cause__)
             except (StoreUnavailableError, FencedError) as error:
                 # The last commit may or may not have landed, so only the database can say where we are.
                 logger.warning("%s; reloading in %.1f s", error, backoff_s)
@@ -421,8 +423,10 @@ class Worker:
 
     def _keep_claims(self, partitions: Collection[TopicPartition]) -> None:
         for partition in self._claims.keys() - partitions:
-            self._claims.pop(partition).cancel()
-            self._garbage.note_dropped_state()
+            claim = self._claims.pop(partition)
+            claim.cancel()
+            # One that has begun can't be cancelled, and is garbage only when it ends.
+            claim.add_done_callback(lambda _: self._garbage.note_dropped_state())
 
     async def _adopt_claimed(self) -> None:
         for partition in [partition for partition, claim in self._claims.items() if claim.done()]:

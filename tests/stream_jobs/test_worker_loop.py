@@ -1,7 +1,10 @@
 """The worker's loop, with a consumer whose every answer the test chooses."""
 
 import asyncio
+import gc
 import threading
+import weakref
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -35,8 +38,9 @@ def worker(one_database):
     worker._consumer = SimpleNamespace(assignment=lambda: {PARTITION})
     worker._rebalances = RebalanceListener(worker._consumer)
     worker._rebalances.has_assignment = True
-    runner = ClusterRunner("lab", store, DetectionSettings())
-    worker._owned[PARTITION] = OwnedCluster(runner, settings, worker.records, worker._writer)
+    worker._owned[PARTITION] = OwnedCluster(
+        ClusterRunner("lab", store, DetectionSettings()), settings, worker.records, worker._writer
+    )
     with worker._feeder, worker._writer:
         yield worker
 
@@ -70,3 +74,50 @@ def test_records_that_arrive_during_a_commit_keep_a_drain_going(worker, monkeypa
     monkeypatch.setattr(worker_module, "_take_turns", lambda _: has_fetched.wait(60) and None)
     assert asyncio.run(worker._poll())
     assert len(owned.waiting) == len(FETCHED)
+
+
+def is_freed(reference):
+    gc.collect()
+    return reference() is None
+
+
+def test_accounts_that_are_being_written_keep_no_dropped_cluster_alive(worker):
+    runner = worker._owned.pop(PARTITION).runner
+    for each in FETCHED:
+        runner.feed(each.offset, each.timestamp, each.value)
+    runner.commit(changes_only=True)
+    write, pipeline = runner.take_accounts(checkpoint=True), weakref.ref(runner.pipeline)
+    del runner
+    assert is_freed(pipeline)
+    write()
+
+
+def test_a_cluster_whose_loading_was_abandoned_is_collected_once_that_ends(worker):
+    worker._claims[PARTITION] = claim = Future()
+    claim.set_running_or_notify_cancel()
+    noted = []
+    worker._garbage = SimpleNamespace(note_dropped_state=lambda: noted.append(claim.done()))
+    worker._keep_claims(set())
+    claim.set_result(None)
+    assert noted == [True]
+
+
+def test_the_error_of_a_crashed_cluster_does_not_keep_it_alive(worker, monkeypatch):
+    pipeline, stop = weakref.ref(worker._owned[PARTITION].runner.pipeline), asyncio.Event()
+    monkeypatch.setattr(ClusterRunner, "feed", lambda *_: 1 / 0)
+    # A captured log record would hold the traceback.
+    monkeypatch.setattr(worker_module.logger, "disabled", True)
+    worker._consumer.pause, worker._keep_reporting = lambda *_: None, lambda: None
+    worker._owned[PARTITION].add(FETCHED)
+    freed = []
+
+    async def poll():
+        await asyncio.sleep(0)
+        if worker._owned:
+            worker._drop(*worker_module._take_turns(worker._owned))
+        freed.append(is_freed(pipeline))
+        stop.set()
+
+    worker._poll = poll
+    asyncio.run(worker._loop(stop, drain=False))
+    assert freed == [True]
