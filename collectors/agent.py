@@ -112,7 +112,7 @@ class Agent:
         self._expected_gpus = ExpectedGpus(self._node, spool)
         self._restarts = ContainerRestarts(HostDriver(settings), spool, self._boot_id) if in_pod() else None
         self._batching = Batching(round(settings.interval_s * 1000), settings.batch_s)
-        self._mishaps = 0
+        self._possible_losses = 0
         self._wake = asyncio.Event()
         # The loop's own pool adds a thread now and then, and each keeps memory of its own.
         self._thread = ThreadPoolExecutor(1)
@@ -217,8 +217,8 @@ class Agent:
 
     def _send_tick(self, state: list[NodeEvent], samples: Samples, at_ms: int) -> None:
         spool = self._spool
-        if self._mishaps != (mishaps := spool.failed_sends + spool.shed):
-            self._mishaps = mishaps
+        if self._possible_losses != (count := spool.failed_sends + spool.shed):
+            self._possible_losses = count
             self._batching.repeat_soon()
         tick = self._batching.tick(state, samples, at_ms / 1000, self._destination.log_time_ms(at_ms))
         for event in tick.events:

@@ -50,7 +50,8 @@ class OwnedCluster:
         self._counts = counts
         self._writer = writer
         self._writing: Future[None] | None = None
-        self._last_log_line = -1
+        # Of the last log line that was fetched.
+        self._log_line_offset = -1
         # The last turn, periodic commit and snapshot, by the monotonic clock.
         self._turn_at_s = self._committed_at_s = self._snapshot_at_s = time.monotonic()
         self._periodic_offset = runner.committed_offset
@@ -59,12 +60,12 @@ class OwnedCluster:
     def add(self, records: list[ConsumerRecord[bytes, bytes]]) -> None:
         self.waiting += records
         lines = (each.offset for each in reversed(records) if each.value and may_be_log_line(each.value))
-        self._last_log_line = next(lines, self._last_log_line)
+        self._log_line_offset = next(lines, self._log_line_offset)
 
     def seek(self) -> int:
         """Drops what was fetched, and returns the offset from which to fetch again."""
         self.waiting.clear()
-        self.must_seek, self._last_log_line = False, -1
+        self.must_seek, self._log_line_offset = False, -1
         return self.runner.read_from
 
     @property
@@ -81,7 +82,7 @@ class OwnedCluster:
         return self._turn_at_s - _HEAD_START_S * self._has_log_line()
 
     def _has_log_line(self) -> bool:
-        return bool(self.waiting) and self.waiting[0].offset <= self._last_log_line
+        return bool(self.waiting) and self.waiting[0].offset <= self._log_line_offset
 
     def _is_due(self) -> bool:
         return not self._writing and time.monotonic() >= self._committed_at_s + self._settings.commit_every_s

@@ -29,12 +29,12 @@ class Batching:
     def __init__(self, interval_ms: int, batch_s: int) -> None:
         self._interval_ms, self._batch_ms = interval_ms, 1000 * batch_s
         self._sent: dict[type, _Sent] = {}
-        self._is_on = self._ends_batch = False
+        self._is_batching = self._ends_batch = False
 
     def tick(self, state: Iterable[NodeEvent], samples: Samples, now_s: float, log_ms: int | None) -> Tick:
         """`log_ms` is the time by the clock that cuts the windows. Nothing waits while that is unknown."""
-        self._is_on = log_ms is not None and self._batch_ms > 0
-        left_ms = self._batch_ms - (log_ms or 0) % self._batch_ms if self._is_on else 0
+        self._is_batching = log_ms is not None and self._batch_ms > 0
+        left_ms = self._batch_ms - (log_ms or 0) % self._batch_ms if self._is_batching else 0
         self._ends_batch = left_ms <= self._interval_ms
         news, repeats = [], []
         for snapshot in state:
@@ -44,7 +44,7 @@ class Batching:
             elif self._repeats(snapshot, now_s):
                 repeats.append(snapshot)
         # Samples are packed together only if nothing comes between them.
-        events = [*news, samples, *repeats] if self._is_on else [*news, *repeats, samples]
+        events = [*news, samples, *repeats] if self._is_batching else [*news, *repeats, samples]
         return Tick(events, 0 if news or self._ends_batch else left_ms)
 
     def status_wait_ms(self, status: Status, problems_changed: bool, now_s: float) -> int | None:
@@ -59,7 +59,7 @@ class Batching:
             self._sent[Status] = _Sent(status, now_s, True)
             return 0
         # A repeat that has missed its tick's request goes with the next.
-        return 2 * self._batch_ms * self._is_on if self._repeats(status, now_s) else None
+        return 2 * self._batch_ms * self._is_batching if self._repeats(status, now_s) else None
 
     def repeat_soon(self) -> None:
         """For when what was sent may be gone, as with a topic that has been made anew."""
@@ -69,7 +69,7 @@ class Batching:
         sent = self._sent[type(snapshot)]
         # Detectors time a problem by its repeats.
         is_settled = (
-            self._is_on and sent.is_repeat and not (isinstance(snapshot, Status) and snapshot.problems)
+            self._is_batching and sent.is_repeat and not (isinstance(snapshot, Status) and snapshot.problems)
         )
         # Half a tick's grace, or jitter would put a repeat off by a whole batch.
         age_s = now_s - sent.at_s + self._interval_ms / 2000

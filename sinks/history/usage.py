@@ -57,8 +57,9 @@ def write_usage(database: Database, connection: Connection, cluster: str, usage:
 
 def _stored_row(database: Database, cluster: str) -> Row[Any] | None:
     with database.transaction(write=False) as connection:
+        # A replica refuses to read an unlogged table.
         has_latest = not (database.is_sqlite or connection.scalar(select(func.pg_is_in_recovery())))
-        for table in (*[tables.fleet_use_latest] * has_latest, tables.fleet_use):
+        for table in (tables.fleet_use_latest, tables.fleet_use) if has_latest else (tables.fleet_use,):
             if row := connection.execute(select(table).where(table.c.cluster == cluster)).first():
                 return row
     return None

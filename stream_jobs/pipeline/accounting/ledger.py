@@ -99,14 +99,15 @@ class Ledger(Columns):
             known = layout, self.booking[listed].tobytes(), self.booking[absent].tobytes()
             self._bookings[name] = known
             self._note_pool_gpus(node, cursor_ms)
+        _, listed_bookings, absent_bookings = known
         if cursor_ms < from_ms:
             self._book_gap(node, cursor_ms, from_ms)
             cursor_ms = from_ms
         elif cursor_ms > first_ms:
             times_ms = [max(time_ms, cursor_ms) for time_ms in times_ms]
-        self._totals.add_readings(known[1], cursor_ms, times_ms, layout.metrics, values, is_late)
-        if known[2]:
-            self._totals.add_readings(known[2], cursor_ms, times_ms, (), b"", is_late)
+        self._totals.add_readings(listed_bookings, cursor_ms, times_ms, layout.metrics, values, is_late)
+        if absent_bookings:
+            self._totals.add_readings(absent_bookings, cursor_ms, times_ms, (), b"", is_late)
 
     def _note_pool_gpus(self, node: Node, at_ms: int) -> None:
         info = node.info

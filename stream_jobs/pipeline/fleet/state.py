@@ -122,10 +122,8 @@ _common: Callable[[Any], Any] = lru_cache(maxsize=1024)(lambda value: value)
 
 def share_values(node: Node) -> None:
     """Decoding gives each GPU its own copy of every name and allocation. One copy of each is enough."""
-    node.last_samples.metrics, shares = (
-        _common(node.last_samples.metrics),
-        dict[tuple[Share, ...], tuple[Share, ...]](),
-    )
+    node.last_samples.metrics = _common(node.last_samples.metrics)
+    shares: dict[tuple[Share, ...], tuple[Share, ...]] = {}
     for name, gpu in node.gpus.items():
         info = gpu.info
         common = {each: _common(getattr(info, each)) for each in _COMMON_TO_MANY_GPUS}

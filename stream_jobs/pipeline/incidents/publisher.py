@@ -15,7 +15,7 @@ from stream_jobs.pipeline.incidents.index import Index
 from stream_jobs.pipeline.incidents.rollup import own_part, rolled_up
 
 # An alert with more members than this is brought up to date at these intervals, and not for each member.
-# With the next record and the delivery, a critical fault is then still named within 30 s.
+# The log's next record ends an interval, and may come 20 s later where collectors send batches.
 _LARGE_GROUP, BATCH_MS = 4, 20_000
 
 
