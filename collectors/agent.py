@@ -220,7 +220,7 @@ class Agent:
         if self._possible_losses != (count := spool.failed_sends + spool.shed):
             self._possible_losses = count
             self._batching.repeat_soon()
-        tick = self._batching.tick(state, samples, at_ms / 1000, self._destination.log_time_ms(at_ms))
+        tick = self._batching.tick(state, samples, at_ms / 1000, self._destination.log_at(at_ms))
         for event in tick.events:
             spool.add(event, at_ms, tick.wait_ms)
 

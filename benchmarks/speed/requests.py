@@ -10,7 +10,7 @@ from aiokafka.record.default_records import DefaultRecordBatch
 from msgspec.structs import replace
 
 from benchmarks.speed.fleet import INTERVAL_S
-from collectors.publishing.batching import Batching
+from collectors.publishing.batching import Batching, LogState, Traffic
 from collectors.publishing.kafka import record_batch
 from collectors.publishing.packing import pack_samples
 from collectors.settings import CollectSettings
@@ -58,6 +58,7 @@ class _Collector:
         # A real run's name is this long.
         self._run = digest(run)[:16]
         self._batching = batching
+        self.traffic = Traffic()
         self._state: dict[type, NodeEvent] = {}
         self._status: Status | None = None
         self._held: list[Record] = []
@@ -66,13 +67,14 @@ class _Collector:
     def send(self, tick: list[Record]) -> list[Record]:
         """Nothing, if the tick's events wait."""
         (time_ms, first), status, events, waits = tick[0], self._status, list[Event](), True
+        log = LogState(time_ms, self.traffic.records_per_s)
         for event in (each.message.event for each in tick):
             if isinstance(event, Boot | Inventory | Bindings):
                 self._state[type(event)] = event
             elif isinstance(event, Status):
                 self._status = event
             elif isinstance(event, Samples):
-                own = self._batching.tick(self._state.values(), event, time_ms / 1000, time_ms)
+                own = self._batching.tick(self._state.values(), event, time_ms / 1000, log)
                 events, waits = [*events, *own.events], waits and own.wait_ms > 0
             else:
                 events, waits = [*events, event], False
@@ -95,7 +97,11 @@ class _Collector:
 class Collectors:
     """A fleet's collectors, which batch, repeat and pack with the agent's own code."""
 
-    def __init__(self, batch_s: int = CollectSettings().batch_s, interval_s: int = INTERVAL_S) -> None:
+    def __init__(
+        self, batch_s: int = CollectSettings().batch_s, interval_s: int = INTERVAL_S, times_larger: int = 1
+    ) -> None:
+        """They can be made to act as in a cluster that is `times_larger`."""
+        self._times_larger, self._offset = times_larger, 0
         self._interval_ms = 1000 * interval_s
         self._batch_s, self._batch_end_ms = batch_s, 0
         self._by_run: dict[str, _Collector] = {}
@@ -116,11 +122,10 @@ class Collectors:
 
     def _request(self, sender: _Collector, records: list[Record]) -> Iterator[tuple[int, int, list[bytes]]]:
         if values := [encode_message(each.message) for each in records]:
-            yield (
-                records[0].time_ms,
-                sender.number,
-                pack_samples(values, self._batch_s) if self._batch_s else values,
-            )
+            sent = pack_samples(values, self._batch_s) if self._batch_s else values
+            sender.traffic.note(self._offset, records[0].time_ms / 1000)
+            self._offset += len(sent) * self._times_larger
+            yield records[0].time_ms, sender.number, sent
 
     def records(self, records: Iterable[Record]) -> Iterator[Record]:
         """The log as a worker reads it."""

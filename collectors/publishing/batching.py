@@ -11,6 +11,38 @@ _REPEAT_SOON_S = 60
 _REPEAT_SELDOM_S = 300
 # A GPU that was never listed alerts when its problem is repeated a full minute later, as the log sees it.
 _CONFIRM_AFTER_S = 62
+# A worker's clock is its log, so windows close on time only if records keep coming between the batches.
+# In a log with fewer records a second than this nothing waits. In a busier one, a few nodes don't.
+_SPARSE_RECORDS_PER_S = 2
+# The busiest and the quietest part of a batch's period must both be in it.
+_TRAFFIC_PERIOD_S = 55
+
+
+class LogState(NamedTuple):
+    # By the clock that cuts the windows.
+    time_ms: int
+    records_per_s: float
+
+
+class Traffic:
+    """Measures a whole cluster's records a second, from the offsets that one sender's requests get."""
+
+    def __init__(self) -> None:
+        self.records_per_s = 0.0
+        self._since: tuple[int, float] | None = None
+
+    def note(self, offset: int, now_s: float) -> None:
+        first_offset, since_s = self._since = self._since or (offset, now_s)
+        if now_s - since_s >= _TRAFFIC_PERIOD_S:
+            self.records_per_s, self._since = (
+                max(offset - first_offset, 0) / (now_s - since_s),
+                (offset, now_s),
+            )
+
+
+def _keeps_time(log: LogState) -> bool:
+    """Whether this tick is one of the few that go at once. They are the first of each second."""
+    return log.time_ms % 1000 * log.records_per_s < 1000 * _SPARSE_RECORDS_PER_S
 
 
 class _Sent(NamedTuple):
@@ -31,10 +63,10 @@ class Batching:
         self._sent: dict[type, _Sent] = {}
         self._is_batching = self._ends_batch = False
 
-    def tick(self, state: Iterable[NodeEvent], samples: Samples, now_s: float, log_ms: int | None) -> Tick:
-        """`log_ms` is the time by the clock that cuts the windows. Nothing waits while that is unknown."""
-        self._is_batching = log_ms is not None and self._batch_ms > 0
-        left_ms = self._batch_ms - (log_ms or 0) % self._batch_ms if self._is_batching else 0
+    def tick(self, state: Iterable[NodeEvent], samples: Samples, now_s: float, log: LogState | None) -> Tick:
+        """Nothing waits while the log's state is unknown."""
+        self._is_batching = log is not None and self._batch_ms > 0
+        left_ms = self._batch_ms - log.time_ms % self._batch_ms if log and self._is_batching else 0
         self._ends_batch = left_ms <= self._interval_ms
         news, repeats = [], []
         for snapshot in state:
@@ -45,7 +77,7 @@ class Batching:
                 repeats.append(snapshot)
         # Samples are packed together only if nothing comes between them.
         events = [*news, samples, *repeats] if self._is_batching else [*news, *repeats, samples]
-        return Tick(events, 0 if news or self._ends_batch else left_ms)
+        return Tick(events, 0 if news or self._ends_batch or (log and _keeps_time(log)) else left_ms)
 
     def status_wait_ms(self, status: Status, problems_changed: bool, now_s: float) -> int | None:
         """Call after each tick. None if the status isn't to be sent, and otherwise how long it may wait."""

@@ -36,7 +36,7 @@ class FileDestination:
             earlier.seek(-1, os.SEEK_END)
             self._torn = earlier.read(1) != b"\n"
 
-    def log_time_ms(self, mono_ms: int) -> None:
+    def log_at(self, mono_ms: int) -> None:
         """None, since a file gains nothing if events wait."""
 
     async def connect(self) -> None:

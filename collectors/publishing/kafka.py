@@ -14,6 +14,7 @@ from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 from msgspec.structs import replace
 
+from collectors.publishing.batching import LogState, Traffic
 from collectors.publishing.packing import pack_samples
 from collectors.publishing.sender import UnavailableError
 from collectors.publishing.spool import monotonic_ms
@@ -43,13 +44,16 @@ class KafkaDestination:
         self._kafka = replace(kafka, request_timeout_s=min(kafka.request_timeout_s, _DEADLINE_S))
         # The broker's clock less our monotonic one, once it has stamped a request.
         self._clock_offset_ms: int | None = None
+        self._traffic = Traffic()
         self._topic = kafka.telemetry_topic(cluster)
         self._client: AIOKafkaClient | None = None
         self._leader = _NONE
         self._has_sent = False
 
-    def log_time_ms(self, mono_ms: int) -> int | None:
-        return None if self._clock_offset_ms is None else mono_ms + self._clock_offset_ms
+    def log_at(self, mono_ms: int) -> LogState | None:
+        if self._clock_offset_ms is None:
+            return None
+        return LogState(mono_ms + self._clock_offset_ms, self._traffic.records_per_s)
 
     async def connect(self) -> None:
         async with self._explained():
@@ -72,7 +76,9 @@ class KafkaDestination:
         assert self._client is not None
         topics = [(self._topic, [(0, record_batch(messages))])]
         request = ProduceRequest(None, _ALL_REPLICAS, self._kafka.request_timeout_s * 1000, topics)
-        ((_, ((_, code, _, appended_ms, *_),)),) = (await self._client.send(self._leader, request)).topics
+        ((_, ((_, code, offset, appended_ms, *_),)),) = (
+            await self._client.send(self._leader, request)
+        ).topics
         if code in TOO_LARGE:
             await self._produce_in_halves(messages)
         elif code:
@@ -82,6 +88,7 @@ class KafkaDestination:
             self.problem = Problem("topic_keeps_node_time", advice)
         else:
             self.problem, self._clock_offset_ms = None, appended_ms - monotonic_ms()
+            self._traffic.note(offset, monotonic_ms() / 1000)
 
     async def _produce_in_halves(self, messages: list[bytes]) -> None:
         if middle := len(messages) // 2:

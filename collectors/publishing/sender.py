@@ -8,6 +8,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
+from collectors.publishing.batching import LogState
 from collectors.publishing.spool import Spool
 from schemas.cluster import Problem
 
@@ -26,8 +27,8 @@ class Destination(Protocol):
     @property
     def problem(self) -> Problem | None: ...
 
-    def log_time_ms(self, mono_ms: int) -> int | None:
-        """That moment by the clock that cuts the windows, if it is known."""
+    def log_at(self, mono_ms: int) -> LogState | None:
+        """The state of the cluster's log at that moment, if it is known."""
 
     async def connect(self) -> None:
         """Separate from `send`, so that no time passes between working out an event's age and sending it."""

@@ -28,7 +28,7 @@ def problems_in_metrics(settings):
         await running
 
     with closing(Spool(None, 1 << 20, "")) as spool:
-        agent = Agent(settings, spool, SimpleNamespace(problem=None, log_time_ms=lambda _: None))
+        agent = Agent(settings, spool, SimpleNamespace(problem=None, log_at=lambda _: None))
         asyncio.run(poll_once(agent))
         metrics = {each.name: each.values for each in AgentProbe(spool, agent, 1).metrics()}
     return metrics["node_problems"]

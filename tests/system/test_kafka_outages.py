@@ -7,8 +7,6 @@ import time
 from contextlib import closing
 from datetime import datetime
 
-import pytest
-
 from collectors.publishing.kafka import KafkaDestination
 from collectors.publishing.sender import publish
 from collectors.publishing.spool import Spool, monotonic_ms
@@ -23,11 +21,6 @@ from tests.support.telemetry import unpacked
 XID = "NVRM: Xid (PCI:0000:1a:00): 79, GPU has fallen off the bus."
 # A request may take its whole deadline on a loaded machine. Every outage here is well above this.
 TIME_ERROR_MS = 6_000
-
-
-@pytest.fixture(autouse=True)
-def shortest_batches(monkeypatch):
-    monkeypatch.setenv("WARPVANE_COLLECT_BATCH_S", "10")
 
 
 def sent(account):

@@ -258,7 +258,7 @@ class _InProcess:
         self._runner: ClusterRunner | None = None
         self._checkpoint_at_s = time.monotonic() + _CHECKPOINT_S
 
-    def log_time_ms(self, mono_ms: int) -> None:
+    def log_at(self, mono_ms: int) -> None:
         """With no broker, nothing is gained if events wait."""
 
     async def connect(self) -> None:

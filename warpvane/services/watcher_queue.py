@@ -76,7 +76,7 @@ class WatcherQueue:
             taken.append((min(time_ms, until_ms), decode_record(time_ms, message).message.event))
         return taken
 
-    def log_time_ms(self, mono_ms: int) -> None:
+    def log_at(self, mono_ms: int) -> None:
         """With no broker, nothing is gained if events wait."""
 
     async def connect(self) -> None:

@@ -156,4 +156,4 @@ def test_the_settings_file_reaches_analyze(write):
     ],
 )
 def test_a_wrong_rule_is_refused_at_the_start(text, cause, write):
-    assert cause in refusal("cost", "--config", write(text, "bad.toml"))
+    assert cause in refusal("process", "--config", write(text, "bad.toml"))
