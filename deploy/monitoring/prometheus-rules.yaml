@@ -69,7 +69,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Records of {{ $labels.cluster }} are being dropped: {{ $labels.reason }}."
-          runbook_url: http://127.0.0.1:8470/docs/operations#limits
+          runbook_url: http://127.0.0.1:8470/docs/operations#what-is-guaranteed
       - alert: WarpvaneUseStale
         expr: max by (cluster) (warpvane_cluster_stale) == 1
         for: 15m

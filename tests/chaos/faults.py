@@ -36,10 +36,10 @@ def kill_a_worker(rig):
 
 
 def kill_a_worker_in_mid_commit(rig):
-    """It has moved its offset and written its incidents, and waits for our lock to write its ledger."""
+    """It has stored its offset and its incidents, and waits for our lock to write its ledger."""
     waiting = (
         "SELECT application_name FROM pg_stat_activity "
-        "WHERE wait_event = 'relation' AND query LIKE 'INSERT INTO ledger%'"
+        "WHERE wait_event = 'relation' AND query LIKE '%UPDATE ledger %'"
     )
 
     def caught():
