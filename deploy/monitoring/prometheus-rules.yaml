@@ -116,7 +116,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The spool on {{ $labels.instance }} is full, and has dropped events."
-          runbook_url: http://127.0.0.1:8470/docs/service#the-spool
+          runbook_url: http://127.0.0.1:8470/docs/collectors#problems
       # A lost or hung GPU or driver is an incident. These are what keeps one from being seen.
       - alert: WarpvaneCollectorBlind
         expr: warpvane_node_problems{kind=~"kernel_log_unreadable|bindings_unreadable|spool_unwritable"} > 0
