@@ -187,6 +187,10 @@ class Sampled(_NodeEvent, frozen=True):
     gpus: GpuIds
     metrics: MetricNames
 
+    def _check_gpus(self) -> None:
+        if len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("a GPU is listed twice")
+
 
 class Samples(Sampled, frozen=True, tag="samples"):
     """One reading of a node's GPUs. `values` holds each GPU's metrics in turn; null is missing."""
@@ -203,8 +207,7 @@ class Samples(Sampled, frozen=True, tag="samples"):
             raise ValueError(
                 f"{len(self.values)} values for {len(self.gpus)} GPUs and {len(self.metrics)} metrics"
             )
-        if len(set(self.gpus)) < len(self.gpus):
-            raise ValueError("a GPU is listed twice")
+        self._check_gpus()
 
     def as_block(self) -> "SampleBlock":
         # For so few numbers, `struct` takes a quarter of numpy's time.
@@ -246,11 +249,10 @@ class SampleBlock(Sampled, frozen=True, tag="sample_block"):
             )
         if ages_ms != (0,) and (ages_ms[-1:] != (0,) or not all(map(gt, ages_ms, ages_ms[1:]))):
             raise ValueError("the readings' ages must fall to 0")
-        if len(set(gpus)) < len(gpus):
-            raise ValueError("a GPU is listed twice")
+        self._check_gpus()
 
     def split(self) -> Iterator[tuple[int, "SampleBlock"]]:
-        """Each reading as a block of its own, with its age. All have the processes, since those last."""
+        """Each reading as a block of its own, with its age. All get the last one's processes."""
         size = len(self.values) // len(self.ages_ms)
         for number, age_ms in enumerate(self.ages_ms):
             values, ports = self.values[number * size : (number + 1) * size], () if age_ms else self.ports

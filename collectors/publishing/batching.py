@@ -14,7 +14,7 @@ _CONFIRM_AFTER_S = 62
 # A worker's clock is its log, so windows close on time only if records keep coming between the batches.
 # In a log with fewer records a second than this nothing waits. In a busier one, a few nodes don't.
 _SPARSE_RECORDS_PER_S = 2
-# The busiest and the quietest part of a batch's period must both be in it.
+# Traffic is measured over this long, which covers both the busy and the quiet part of a batch.
 _TRAFFIC_PERIOD_S = 55
 
 
@@ -34,14 +34,12 @@ class Traffic:
     def note(self, offset: int, now_s: float) -> None:
         first_offset, since_s = self._since = self._since or (offset, now_s)
         if now_s - since_s >= _TRAFFIC_PERIOD_S:
-            self.records_per_s, self._since = (
-                max(offset - first_offset, 0) / (now_s - since_s),
-                (offset, now_s),
-            )
+            self.records_per_s = max(offset - first_offset, 0) / (now_s - since_s)
+            self._since = offset, now_s
 
 
-def _keeps_time(log: LogState) -> bool:
-    """Whether this tick is one of the few that go at once. They are the first of each second."""
+def _goes_at_once(log: LogState) -> bool:
+    """True for the first few ticks of each second, which keep the worker's clock moving."""
     return log.time_ms % 1000 * log.records_per_s < 1000 * _SPARSE_RECORDS_PER_S
 
 
@@ -77,7 +75,7 @@ class Batching:
                 repeats.append(snapshot)
         # Samples are packed together only if nothing comes between them.
         events = [*news, samples, *repeats] if self._is_batching else [*news, *repeats, samples]
-        return Tick(events, 0 if news or self._ends_batch or (log and _keeps_time(log)) else left_ms)
+        return Tick(events, 0 if news or self._ends_batch or (log and _goes_at_once(log)) else left_ms)
 
     def status_wait_ms(self, status: Status, problems_changed: bool, now_s: float) -> int | None:
         """Call after each tick. None if the status isn't to be sent, and otherwise how long it may wait."""

@@ -51,7 +51,7 @@ class PeriodSums:
 
     def restore(self, saved: Section) -> None:
         self._sums, self._means = {name: sums for name, sums in saved.items() if name != _SLOTS}, {}
-        self._slots = saved[_SLOTS] if _SLOTS in saved else np.arange(self._capacity)
+        self._slots = saved[_SLOTS]
 
     def add(self, slots: Ints, figures: Figures, covered_s: Floats) -> None:
         """`slots` are all that are in trouble, in rising order. The others are forgotten."""

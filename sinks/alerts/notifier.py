@@ -27,7 +27,7 @@ from sinks.alerts.watchdog import Watchdog
 from sinks.alerts.weekly import ReportWriter, WeeklyReports
 from sinks.database import tables
 from sinks.database.connection import Database
-from sinks.database.outbox_bell import watch_outbox
+from sinks.database.outbox_listener import watch_outbox
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Notifier:
 
     async def run(self, stop: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as tasks:
-            bell = tasks.create_task(watch_outbox(self._database, self._news.set))
+            listener = tasks.create_task(watch_outbox(self._database, self._news.set))
             tasks.create_task(_repeat(self._route, stop, lambda: _LOOK_EVERY_S, self._news))
             for sender in self.senders:
                 tasks.create_task(_repeat(partial(self._send, sender), stop, sender.rest_s, sender.wake))
@@ -100,7 +100,7 @@ class Notifier:
             if self._settings.heartbeat_url:
                 tasks.create_task(self._beat(stop))
             await stop.wait()
-            bell.cancel()
+            listener.cancel()
             for wake in (self._news, *(each.wake for each in self.senders)):
                 wake.set()
 

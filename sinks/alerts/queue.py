@@ -10,7 +10,7 @@ from sqlalchemy import Integer, Row, Select, bindparam, case, exists, func, lite
 
 from schemas.incidents import LinkedEvent, PricedIncident, Severity, encode_json
 from schemas.summaries import SummaryEvent
-from sinks.alerts.channels.base import Channel, Notice, Reason, RefusedError, TryLaterError
+from sinks.alerts.channels.base import ANNOUNCING, NEWS, Channel, Notice, Reason, RefusedError, TryLaterError
 from sinks.alerts.channels.pagerduty import REQUEST_PREFIX
 from sinks.alerts.grouping import is_stale, stale_before
 from sinks.alerts.operators import is_for_operators
@@ -38,11 +38,9 @@ _MAX_CHANNEL_BACKOFF_S = 10
 _REPEAT_ENDS_FOR = timedelta(minutes=5)
 # So few go out within a moment, and read better in the order in which they happened.
 _SHORT_QUEUE = 5
-_NEWS = ("alert", "update")
-_ANNOUNCING = (*_NEWS, "reminder")
 
 _delivery, _log_entry, _channel = tables.deliveries.c, tables.notification_log.c, tables.channels.c
-_IS_PRESSING = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(_NEWS)
+_IS_PRESSING = (_delivery.severity == Severity.CRITICAL.value) & _delivery.reason.in_(NEWS)
 _EVENT = (
     select(tables.outbox.c.event)
     .where(tables.outbox.c.incident_id == _delivery.key, tables.outbox.c.revision == _delivery.revision)
@@ -136,7 +134,7 @@ class DeliveryQueue:
             else transaction.log_entries_on([row.key]).get((row.key, row.channel))
         )
         body = row.body or row.event
-        if body is None or (entry and entry.state == "refused" and row.reason not in _ANNOUNCING):
+        if body is None or (entry and entry.state == "refused" and row.reason not in ANNOUNCING):
             transaction.update_deliveries(_delivery.id == row.id, state="dropped")
             return None
         if entry and entry.state == "waiting" and self.channel.resolves_blindly:
@@ -144,7 +142,7 @@ class DeliveryQueue:
             transaction.save(entry)
         notice = self._notice(row.reason, body.encode(), row.revision is None, entry)
         event = notice.event
-        if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*_NEWS, "resolved"):
+        if isinstance(event, LinkedEvent) and event.data.faults and row.reason in (*NEWS, "resolved"):
             notice.unsent_faults = faults_raised_since(event.data, self._last_named(transaction, row.key))
         if self.channel.has_buttons:
             notice.is_for_operators = is_for_operators(self._routes.settings, self.channel.name)
@@ -159,7 +157,7 @@ class DeliveryQueue:
         """The incident as it was in the last message that arrived and named its faults."""
         sent = _delivery.channel == self.channel.name, _delivery.state == "sent"
         last = select(func.max(_delivery.revision)).where(
-            _delivery.key == incident_id, *sent, _delivery.reason.in_(_ANNOUNCING)
+            _delivery.key == incident_id, *sent, _delivery.reason.in_(ANNOUNCING)
         )
         revision = transaction.connection.scalar(last)
         return None if revision is None else transaction.revision(incident_id, revision)
@@ -206,7 +204,7 @@ class DeliveryQueue:
                 _MARK_SENT, {"ids": [each.id for each in sent], "not_before": transaction.now}
             )
             for delivery in sent:
-                announced = delivery.notice.reason in _ANNOUNCING
+                announced = delivery.notice.reason in ANNOUNCING
                 self._note(
                     transaction,
                     delivery,
@@ -243,7 +241,7 @@ class DeliveryQueue:
         if isinstance(failure, RefusedError):
             transaction.update_deliveries(*own, state="refused", last_error=str(failure))
             transaction.update_channel(name, refused=True)
-            if delivery.notice.reason in _ANNOUNCING:
+            if delivery.notice.reason in ANNOUNCING:
                 self._note(
                     transaction,
                     delivery,

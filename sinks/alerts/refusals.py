@@ -6,26 +6,26 @@ from typing import Any
 
 from sqlalchemy import Row, exists, select
 
+from sinks.alerts.channels.base import ANNOUNCING
 from sinks.alerts.transaction import AlertTransaction
 from sinks.database import tables
 
 _OFFER_EVERY = timedelta(minutes=5)
 # The query reads the deliveries of every open alert, which is too much for each review.
 _LOOK_EVERY = timedelta(minutes=1)
-_ANNOUNCING = ("alert", "update", "reminder")
 
 _delivery, _log_entry, _later = tables.deliveries.c, tables.notification_log.c, tables.deliveries.alias().c
 _IS_MADE_UP_FOR = exists().where(
     _later.key == _delivery.key,
     _later.channel == _delivery.channel,
     _later.id > _delivery.id,
-    _later.reason.in_(_ANNOUNCING),
+    _later.reason.in_(ANNOUNCING),
     _later.state.in_(("pending", "sent", "folded")),
 )
 _REFUSED = (
     select(_delivery.id, _delivery.key, _delivery.channel, _delivery.reason, _delivery.created_at)
     .where(_log_entry.key == _delivery.key, _log_entry.channel == _delivery.channel)
-    .where(_log_entry.ended_at.is_(None), _delivery.state == "refused", _delivery.reason.in_(_ANNOUNCING))
+    .where(_log_entry.ended_at.is_(None), _delivery.state == "refused", _delivery.reason.in_(ANNOUNCING))
     .where(~_IS_MADE_UP_FOR)
     .order_by(_delivery.id)
 )
@@ -54,7 +54,7 @@ class Refusals:
 
 
 def _took_others(transaction: AlertTransaction, last_refusals: list[Row[*tuple[Any, ...]]]) -> bool:
-    """Then the message is at fault, and each offer would only raise `channel_failing` once more."""
+    """Whether the channel accepted other messages meanwhile, which shows that this one is at fault."""
     first, last = last_refusals[0], last_refusals[-1]
     sent = select(_delivery.id).where(
         _delivery.channel == last.channel, _delivery.state == "sent", _delivery.id.between(first.id, last.id)

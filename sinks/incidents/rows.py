@@ -29,7 +29,7 @@ from schemas.incidents import (
 from sinks.clock import wall_clock
 from sinks.database import tables
 from sinks.database.connection import Database, in_chunks
-from sinks.database.outbox_bell import ring
+from sinks.database.outbox_listener import notify_listeners
 from sinks.history.gpu_placements import write_blame
 from sinks.incidents.lessons import Lessons
 from sinks.incidents.names import write_names
@@ -278,4 +278,4 @@ def add_to_outbox(
     ]
     if rows:
         connection.execute(database.insert(tables.outbox).on_conflict_do_nothing(), rows)
-        ring(database, connection)
+        notify_listeners(database, connection)

@@ -39,7 +39,7 @@ class Clock(Struct, forbid_unknown_fields=True):
     # How long the whole log has been silent in all. In that time no one node's silence means anything.
     silent_ms: int = 0
     watcher_seqs: dict[str, int] = {}
-    # When each length of batch that doesn't end with every window was last seen.
+    # For each batch length that windows must wait for, when a collector last used it.
     batches_seen_ms: dict[int, int] = {}
 
 

@@ -15,6 +15,9 @@ CLOUD_EVENT_TYPE = "application/cloudevents+json"
 Reason = Literal[
     "alert", "update", "edit", "reminder", "acknowledged", "resolved", "digest", "report", "event"
 ]
+# Those that tell of something new, and those that tell of an open alert at all.
+NEWS: tuple[Reason, ...] = ("alert", "update")
+ANNOUNCING: tuple[Reason, ...] = (*NEWS, "reminder")
 FOR_PEOPLE: frozenset[Reason] = frozenset(
     ("alert", "update", "reminder", "acknowledged", "resolved", "digest", "report")
 )

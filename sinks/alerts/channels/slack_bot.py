@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from schemas.incidents import LinkedEvent, encode_json
-from sinks.alerts.channels.base import FOR_PEOPLE, Notice, RefusedError, TryLaterError
+from sinks.alerts.channels.base import FOR_PEOPLE, NEWS, Notice, RefusedError, TryLaterError
 from sinks.alerts.channels.chart import draw_chart
 from sinks.alerts.channels.http import JSON, HttpChannel, error_word, request
 from sinks.alerts.channels.secrets import Secret, check_app_token
@@ -31,7 +31,6 @@ _PASSING_ERRORS = {
 _MESSAGE_GONE = {"message_not_found", "cant_update_message", "edit_window_closed", "channel_not_found"}
 _CHART_TRIES, _CHART_TIMEOUT_S = 2, 5
 _OWNER_TRIES, _OWNER_TIMEOUT_S = 3, 4
-_NEWS = ("alert", "update")
 # The key under which a memo holds the memo of the owner's thread.
 _OWNER = "owner"
 
@@ -53,7 +52,7 @@ class SlackBot(HttpChannel):
         """The channel has a thread of its own unless the owner's is enough. Each goes on to the end."""
         memo = notice.memo
         # A reminder means that the owner hasn't answered.
-        owner_may_do = notice.direct == "instead" or (notice.reason not in _NEWS and _OWNER in memo)
+        owner_may_do = notice.direct == "instead" or (notice.reason not in NEWS and _OWNER in memo)
         if owner_may_do and notice.reason != "reminder" and not memo.get("ts"):
             if not await self._tell_owner(notice):
                 await self._tell_channel(notice)
@@ -67,7 +66,7 @@ class SlackBot(HttpChannel):
             return False
         own = notice.memo.get(_OWNER, {})
         if own.get("user") != user:
-            if not (notice.direct and notice.reason in _NEWS):
+            if not (notice.direct and notice.reason in NEWS):
                 return False
             own = notice.memo[_OWNER] = {"user": user}
         if own.get("is_unreachable"):

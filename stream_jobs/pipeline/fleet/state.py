@@ -22,7 +22,7 @@ from stream_jobs.pipeline.fleet.admission import Admission
 from stream_jobs.pipeline.fleet.last_samples import LastSamples
 from stream_jobs.pipeline.fleet.shares import evaluated_as
 from stream_jobs.pipeline.timers import Timers
-from stream_jobs.pipeline.windows.sample_layout import Layout, packed, shared
+from stream_jobs.pipeline.windows.sample_layout import Layout, packed
 
 # A node that Kubernetes has dropped still gets this long to drain its spool.
 _DRAINING_MS = 5 * MINUTE_MS
@@ -222,7 +222,7 @@ class Fleet:
     def lay_out(self, node: Node, ids: tuple[str, ...], metrics: tuple[str, ...], gpus: list[Gpu]) -> Layout:
         slots = [gpu.slot for gpu in gpus]
         absent = sorted({gpu.slot for gpu in node.gpus.values()} - set(slots))
-        layout = self.layouts[node.name] = Layout(ids, shared(metrics), packed(slots), packed(absent))
+        layout = self.layouts[node.name] = Layout(ids, _common(metrics), packed(slots), packed(absent))
         return layout
 
     def members(self, run: str) -> list[Gpu]:

@@ -1,7 +1,6 @@
 """Where the numbers of a node's samples go. A collector repeats itself, so that is worked out once."""
 
 import struct
-from functools import lru_cache
 
 from msgspec import Struct
 
@@ -17,9 +16,3 @@ class Layout(Struct, frozen=True, gc=False):
 
 def packed(slots: list[int]) -> bytes:
     return struct.pack(f"{len(slots)}q", *slots)
-
-
-@lru_cache(maxsize=256)
-def shared(metrics: tuple[str, ...]) -> tuple[str, ...]:
-    """One copy of the names for all the nodes that have them."""
-    return metrics

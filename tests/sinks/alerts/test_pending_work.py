@@ -10,7 +10,7 @@ from sqlalchemy import event, text
 from schemas.incidents import Severity
 from sinks.alerts import dispatch, notifier
 from sinks.alerts.silences import add_silence, end_silence
-from sinks.database import outbox_bell
+from sinks.database import outbox_listener
 from sinks.database.connection import Database
 from sinks.incidents.matching import Matcher
 from tests.support import services
@@ -88,25 +88,25 @@ def test_a_critical_alert_passes_a_long_queue_but_never_its_own_earlier_messages
 
 
 async def hears_of_an_xid(listening, writing):
-    """Returns after the bell has rung for it, and not before."""
+    """Returns after the listener has heard of it, and not before."""
     news = asyncio.Event()
-    bell = asyncio.create_task(outbox_bell.watch_outbox(listening, news.set))
+    listener = asyncio.create_task(outbox_listener.watch_outbox(listening, news.set))
     # A listener rings once as it starts, and a poller doesn't.
     with suppress(TimeoutError):
         await asyncio.wait_for(news.wait(), 0.5)
     news.clear()
     await asyncio.to_thread(play, writing, XID)
     await asyncio.wait_for(news.wait(), 60)
-    bell.cancel()
-    await asyncio.wait([bell])
-    return bell.cancelled()
+    listener.cancel()
+    await asyncio.wait([listener])
+    return listener.cancelled()
 
 
-def test_the_bell_rings_for_a_new_event(database):
+def test_the_listener_hears_of_a_new_event(database):
     assert asyncio.run(hears_of_an_xid(database, database))
 
 
-def test_the_bell_rings_through_pgbouncer_and_leaves_no_session_listening(postgres, postgres_url):
+def test_the_listener_hears_through_pgbouncer_and_leaves_no_session_listening(postgres, postgres_url):
     with services.pgbouncer(postgres.port) as bouncer:
         url = postgres_url.replace(f":{postgres.port}/", f":{bouncer.port}/")
         with closing(Database(url)) as pooled:
@@ -116,20 +116,22 @@ def test_the_bell_rings_through_pgbouncer_and_leaves_no_session_listening(postgr
                 assert connection.scalars(text("SELECT pg_listening_channels()")).all() == []
 
 
-def test_the_bell_listens_again_after_losing_its_connection(fleet, monkeypatch):
-    monkeypatch.setattr(outbox_bell, "_RETRY_S", 0)
+def test_the_listener_starts_again_after_losing_its_connection(fleet, monkeypatch):
+    monkeypatch.setattr(outbox_listener, "_RETRY_S", 0)
     listeners = "FROM pg_stat_activity WHERE query LIKE 'LISTEN%' AND datname = current_database()"
 
     async def main():
         rings = asyncio.Queue()
-        bell = asyncio.create_task(outbox_bell.watch_outbox(fleet.database, lambda: rings.put_nowait(None)))
+        listener = asyncio.create_task(
+            outbox_listener.watch_outbox(fleet.database, lambda: rings.put_nowait(None))
+        )
         pids = set()
         while len(pids) < 2:
             await asyncio.wait_for(rings.get(), 60)
             with fleet.database.transaction(write=False) as connection:
                 pids.update(connection.scalars(text(f"SELECT pid, pg_terminate_backend(pid) {listeners}")))
-        bell.cancel()
-        await asyncio.wait([bell])
-        return bell.cancelled()
+        listener.cancel()
+        await asyncio.wait([listener])
+        return listener.cancelled()
 
     assert asyncio.run(main())

@@ -11,17 +11,17 @@ from schemas.store import StoreUnavailableError
 from sinks.database.connection import Database
 
 _CHANNEL = "warpvane_outbox"
-_RING = text(f"NOTIFY {_CHANNEL}")
+_NOTIFY = text(f"NOTIFY {_CHANNEL}")
 _FIRST_UNROUTED = "SELECT min(id) FROM outbox WHERE announced IS NULL"
 _POLL_S, _RETRY_S = 0.1, 3
 # After a failover, the old server may go on answering and never have news.
 _LISTEN_FOR_S = 300
 
 
-def ring(database: Database, connection: Connection) -> None:
+def notify_listeners(database: Database, connection: Connection) -> None:
     """Listeners hear it when the transaction commits."""
     if not database.is_sqlite:
-        connection.execute(_RING)
+        connection.execute(_NOTIFY)
 
 
 async def watch_outbox(database: Database, on_news: Callable[[], None]) -> None:
